@@ -1,0 +1,127 @@
+/*
+ * JSON-RPC methods. Each is described once, beside its code; the decoder, rpc.py's command line
+ * and the reference page all follow from the description.
+ */
+#pragma once
+
+#include "util/util.h"
+
+#include <jansson.h>
+
+enum kw_rpc_code {
+	KW_RPC_WRONG_STATE = -1,
+	KW_RPC_PARSE_ERROR = -32700,
+	KW_RPC_INVALID_REQUEST = -32600,
+	KW_RPC_METHOD_NOT_FOUND = -32601,
+	KW_RPC_INVALID_PARAMS = -32602,
+	KW_RPC_INTERNAL_ERROR = -32603,
+};
+
+enum kw_param_type {
+	KW_PARAM_STRING,
+	KW_PARAM_BOOL,
+	KW_PARAM_UINT,
+	KW_PARAM_INT,
+	KW_PARAM_UUID,
+	KW_PARAM_STRINGS, /* An array; a comma list on the command line. */
+	KW_PARAM_OBJECT,  /* Its `members` appear on the command line as if they were the method's. */
+};
+
+enum kw_param_use {
+	KW_PARAM_USED,
+	KW_PARAM_IGNORED,     /* Tuning that means nothing here: accepted, and documented so. */
+	KW_PARAM_UNSUPPORTED, /* A feature we lack: refused by name unless at its default. */
+};
+
+/* Tables of these end with an entry that has no name. */
+struct kw_rpc_param {
+	const char *name;
+	enum kw_param_type type;
+	/*
+	 * Its forms on rpc.py's command line, separated by blanks: "#1" is the first positional,
+	 * "-b" a short flag, "--size" a long flag in place of the one that follows from the name,
+	 * "!-o" or "!--no-x" a flag that sends false, "mib" a size given in MiB and sent in blocks,
+	 * "nqn" a name for which `discovery` may stand, and "wire" no form at all.
+	 */
+	const char *cli;
+	const char *help;
+	bool required;
+	const char *fallback; /* The default, as JSON text. Without one: false, 0 or NULL. */
+	/* Bounds on a number or on a string's length. A `max` of 0 sets none. */
+	uint64_t min;
+	uint64_t max;
+	const char *choices; /* Separated by blanks. Any case matches, and is given this spelling. */
+	const struct kw_rpc_param *members;
+	enum kw_param_use use;
+};
+
+/* A method's parameters, already checked against its description. */
+struct kw_args;
+
+/* A member of an object is "object.member". Asking for an undescribed name is a bug, and aborts. */
+bool kw_arg_given(const struct kw_args *args, const char *name);
+const char *kw_arg_string(const struct kw_args *args, const char *name);
+bool kw_arg_bool(const struct kw_args *args, const char *name);
+uint64_t kw_arg_uint(const struct kw_args *args, const char *name);
+int64_t kw_arg_int(const struct kw_args *args, const char *name);
+/* False, leaving `uuid` alone, if it was not given or is all zeros. */
+bool kw_arg_uuid(const struct kw_args *args, const char *name, uint8_t uuid[16]);
+/* Borrowed; NULL if it was not given and has no default. */
+json_t *kw_arg_json(const struct kw_args *args, const char *name);
+/* A new object with the parameters as given, for recording. */
+json_t *kw_args_copy(const struct kw_args *args);
+
+enum kw_rpc_state {
+	KW_RPC_RUNTIME,
+	KW_RPC_STARTUP,
+	KW_RPC_ANY_STATE,
+};
+
+/* How rpc.py prints the result. */
+enum kw_rpc_output {
+	KW_PRINT_NOTHING,
+	KW_PRINT_JSON,
+	KW_PRINT_STRING,
+	KW_PRINT_LIST,
+};
+
+struct kw_rpc_method {
+	const char *name;
+	const char *aliases; /* Separated by blanks. */
+	const char *help;
+	const char *result; /* Described for the reference; NULL means `true`. */
+	const struct kw_rpc_param *params;
+	enum kw_rpc_state state;
+	enum kw_rpc_output output;
+	int bad_params_code; /* For parameters that cannot be decoded; 0 is KW_RPC_INVALID_PARAMS. */
+	/*
+	 * Runs with the control lock. Returns a new reference, or NULL with `err` set and nothing
+	 * changed. A message gets the text that clients match on ("Invalid parameters", or the
+	 * errno's) put in front of it, so it only needs to give field, value, cause and remedy.
+	 */
+	json_t *(*handler)(const struct kw_args *args, struct kw_error *err);
+};
+
+/* For handlers: fills in the error, and is NULL. */
+#define kw_rpc_fail(err, code, ...) (kw_error_set(err, code, __VA_ARGS__), (json_t *)NULL)
+
+void kw_rpc_register(const struct kw_rpc_method *methods, size_t count);
+
+#define KW_RPC_REGISTER(methods)                                          \
+	__attribute__((constructor)) static void register_##methods(void) \
+	{                                                                 \
+		kw_rpc_register(methods, KW_COUNT_OF(methods));           \
+	}
+
+/*
+ * A handler calls these in place of kw_control_unlock() and kw_control_lock() around a wait for a
+ * peer or a device, and the first also before a long kw_control_wait(), through kw_rpc_wait().
+ * Later requests on the same connection may then overtake this one.
+ */
+void kw_rpc_begin_wait(void);
+void kw_rpc_end_wait(void);
+/* kw_control_wait() for handlers. */
+bool kw_rpc_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
+
+/* Calls a method as a client would. Takes the control lock itself, and borrows `params`. */
+json_t *kw_rpc_call(const char *method, json_t *params, struct kw_error *err);

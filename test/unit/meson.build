@@ -1,0 +1,14 @@
+cmocka = dependency('cmocka', required: false, disabler: true)
+
+unit_tests = [
+]
+
+foreach name : unit_tests
+  program = executable(
+    'test_' + name,
+    'test_' + name + '.c',
+    dependencies: [keelway_dep, cmocka],
+    build_by_default: false,
+  )
+  test(name, program, timeout: 120)
+endforeach
