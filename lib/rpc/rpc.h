@@ -125,3 +125,22 @@ bool kw_rpc_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
 
 /* Calls a method as a client would. Takes the control lock itself, and borrows `params`. */
 json_t *kw_rpc_call(const char *method, json_t *params, struct kw_error *err);
+
+/* By name or alias; NULL if there is no such method. */
+const struct kw_rpc_method *kw_rpc_find(const char *name);
+/* Checks a call's parameters against the method's description, without running it. */
+int kw_rpc_check(const struct kw_rpc_method *method, json_t *params, struct kw_error *err);
+/* kw_rpc_call() for a caller that holds the control lock already. */
+json_t *kw_rpc_call_locked(const char *method, json_t *params, struct kw_error *err);
+
+/* The process begins in STARTUP and leaves it once. Both need the control lock. */
+bool kw_rpc_in_startup(void);
+void kw_rpc_enter_runtime(void);
+
+/* The server (without the control lock) */
+
+/* Takes the socket, and fails if another process has it. Clients wait until kw_rpc_serve(). */
+int kw_rpc_listen(const char *address, struct kw_error *err);
+int kw_rpc_serve(struct kw_error *err);
+/* Ends every connection and removes the socket. */
+void kw_rpc_stop(void);
