@@ -1,0 +1,129 @@
+/*
+ * The block layer, as back ends see it. A back end embeds a `struct kw_bdev` in its own device,
+ * fills it in and registers it. The layer then hands it only I/O that is in range and within its
+ * limits.
+ */
+#pragma once
+
+#include "bdev/bdev.h"
+#include "config/config.h"
+
+#define KW_BDEV_NAME_MAX 255
+#define KW_BDEV_BLOCK_SIZE_MAX (128 * KW_KIB)
+
+/* One user's way to one bdev from one reactor. A reactor may hold thousands: keep them cheap. */
+struct kw_bdev_channel {
+	struct kw_bdev *bdev;
+	void *context; /* The back end's. */
+};
+
+/* Only `product_name`, `submit` and `destroy` are required. */
+struct kw_bdev_ops {
+	const char *product_name;
+
+	/* On the channel's reactor */
+
+	/* May allocate, but waits for no peer or device: park I/O until there is a connection. */
+	int (*open_channel)(struct kw_bdev_channel *channel, struct kw_error *err);
+	/*
+	 * Returns the status of an I/O that is already over. Otherwise returns KW_STATUS_PENDING,
+	 * and calls kw_bdev_complete() later. I/O that must wait is parked, never refused.
+	 */
+	kw_status (*submit)(struct kw_bdev_channel *channel, struct kw_io *io);
+	/* The channel is closing and gets no more I/O: complete what is parked, here or soon. */
+	void (*cancel)(struct kw_bdev_channel *channel);
+	/*
+	 * The channel has drained. Release its context, and kw_defer() `closed` on this reactor, from
+	 * here or later. The reactor may leave as soon as that has run.
+	 */
+	void (*close_channel)(struct kw_bdev_channel *channel, struct kw_task *closed);
+	/* If `info.can_lend`: see kw_bdev_borrow(). */
+	const void *(*borrow)(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count);
+	void (*end_loan)(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count);
+
+	/* Control code, with the control lock */
+
+	/* Returns `driver_specific` for bdev_get_bdevs, as a new reference. */
+	json_t *(*describe)(const struct kw_bdev *bdev);
+	/*
+	 * The bdev is unregistered and its last handle closed. The layer never touches it again, so
+	 * free it here or later. May run in a control task, and so must not wait for a peer.
+	 */
+	void (*destroy)(struct kw_bdev *bdev);
+};
+
+/* What the back end cannot take, the layer splits, bounces or emulates. 0 sets no limit. */
+struct kw_bdev_limits {
+	uint32_t max_transfer_blocks;
+	uint32_t max_segments;
+	uint32_t boundary_blocks;  /* No read or write crosses a multiple of this. */
+	uint32_t buffer_alignment; /* Of each segment's address and length: 2^n, up to a page. */
+	uint32_t max_unmap_blocks;
+	uint32_t max_zeroes_blocks;
+	bool no_write_zeroes; /* The layer writes zeros instead. */
+	bool no_fua;	      /* The layer follows the I/O with a flush instead. */
+};
+
+struct kw_bdev {
+	/* The name is copied at registration. A UUID of zeros gets a random one. */
+	struct kw_bdev_info info;
+	struct kw_bdev_limits limits;
+	const struct kw_bdev_ops *ops;
+	struct kw_bdev_state *state; /* The layer's. */
+};
+
+/* Control code, with the control lock */
+
+/*
+ * Fails with -EEXIST if the name or the UUID is taken, or -EINVAL for a bad name or geometry; the
+ * bdev is then still the caller's, and `destroy` is not called.
+ */
+int kw_bdev_register(struct kw_bdev *bdev, struct kw_error *err);
+/* Frees the name, tells the users, and returns. `destroy` follows, perhaps from inside. */
+void kw_bdev_unregister(struct kw_bdev *bdev);
+/* Tells the users. Fails with -EBUSY if that would shrink a bdev that is open. */
+int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *err);
+/* By name or UUID. NULL, with -ENODEV, if there is none, or if `ops` is given and not its own. */
+struct kw_bdev *kw_bdev_find(const char *name, const struct kw_bdev_ops *ops, struct kw_error *err);
+
+/* The same `kind` and `identity` always give the same UUID. Any thread may call it. */
+void kw_bdev_derive_uuid(uint8_t uuid[16], const char *kind, const void *identity, size_t length);
+
+/* A back end with connections or threads that outlive its bdevs takes part in the shutdown. */
+struct kw_bdev_module {
+	/* Every bdev has been unregistered, though some may still drain. Must not wait. */
+	void (*stop)(void);
+	/* Asked as kw_control_wait() asks. */
+	bool (*has_stopped)(void);
+	struct kw_bdev_module *next;
+};
+
+/* From a constructor. */
+void kw_bdev_module_register(struct kw_bdev_module *module);
+
+/* For the handlers of a back end whose RPC makes one bdev */
+
+/*
+ * Registers the bdev and records `method` with `args`, its name and its UUID. Returns the name as
+ * the handler's result, or NULL, having called `destroy`.
+ */
+json_t *kw_bdev_rpc_create(struct kw_bdev *bdev, const char *method, const struct kw_args *args,
+			   struct kw_error *err);
+/* Unregisters the bdev that "name" names, and waits up to KW_DRAIN_TIMEOUT_MS for it to go. */
+json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *args,
+			   struct kw_error *err);
+
+/* On the channel's reactor */
+
+/* Runs the caller's `done`, which may submit more. Never call it from inside `submit`. */
+void kw_bdev_complete(struct kw_io *io, kw_status status);
+
+static inline uint64_t kw_io_offset_bytes(const struct kw_io *io)
+{
+	return io->offset_blocks * io->channel->bdev->info.block_size;
+}
+
+static inline uint64_t kw_io_bytes(const struct kw_io *io)
+{
+	return io->block_count * io->channel->bdev->info.block_size;
+}
