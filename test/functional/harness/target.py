@@ -1,0 +1,143 @@
+"""A real nvmf_tgt process, and its JSON-RPC socket."""
+
+import json
+import shutil
+import socket
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import sanitizers
+from .paths import BUILD
+from .ports import free_port
+from .waiting import wait_until
+
+DEFAULT_NQN = "nqn.2016-06.io.spdk:cnode1"
+RPC_TIMEOUT_S = 60
+STOP_TIMEOUT_S = 30
+
+
+class RpcError(Exception):
+    def __init__(self, method, code, message):
+        super().__init__(f"{method}: {message} ({code})")
+        self.code = code
+        self.message = message
+
+
+@dataclass(frozen=True)
+class Export:
+    nqn: str
+    address: str
+    port: int
+
+    @property
+    def adrfam(self):
+        return "IPv6" if ":" in self.address else "IPv4"
+
+    @property
+    def listen_address(self):
+        """The address as the RPC methods take it."""
+        return {
+            "trtype": "TCP",
+            "adrfam": self.adrfam,
+            "traddr": self.address,
+            "trsvcid": str(self.port),
+        }
+
+
+class Target:
+    """Get one from the `start_target` or `target` fixture, which also checks how it ends."""
+
+    def __init__(self, *args, cpumask="0x1", **popen_options):
+        # Not under tmp_path, which can be longer than a socket's path may be.
+        self._directory = Path(tempfile.mkdtemp(prefix="keelway-"))
+        if "user" in popen_options:
+            shutil.chown(self._directory, popen_options["user"])
+        self.socket_path = str(self._directory / "rpc.sock")
+        self._log_path = self._directory / "stderr"
+        self._waits_for_rpc = "--wait-for-rpc" in args
+        self._end_was_seen = False
+        cores = ["-m", cpumask] if cpumask else []
+        command = [BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *map(str, args)]
+        with self._log_path.open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen(command, **streams | popen_options)
+        self.pid = self.process.pid
+
+    def wait_ready(self):
+        wait_until(self._answers, what="nvmf_tgt to answer on its socket")
+
+    def _answers(self):
+        if self.process.poll() is not None:
+            raise AssertionError(f"nvmf_tgt exited with {self.wait()} at start:\n{self.log()}")
+        try:
+            return self.rpc("rpc_get_methods" if self._waits_for_rpc else "framework_wait_init")
+        except (FileNotFoundError, ConnectionError):
+            return False
+
+    def rpc(self, method, /, **params):
+        """Returns the result. Each call has its own connection, so threads may share a Target."""
+        request = {"jsonrpc": "2.0", "id": 1, "method": method}
+        if params:
+            request["params"] = params
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(RPC_TIMEOUT_S)
+            connection.connect(self.socket_path)
+            connection.sendall(json.dumps(request, default=str).encode())
+            with connection.makefile("rb") as stream:
+                line = stream.readline()
+        if not line:
+            raise ConnectionResetError(f"nvmf_tgt closed the socket without answering {method}")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+        return reply["result"]
+
+    def export(
+        self, *bdev_names, nqn=DEFAULT_NQN, address="127.0.0.1", port=None, **transport_options
+    ):
+        """Serves the bdevs, as namespaces 1 and up of a new subsystem, to any host over TCP."""
+        # Options for a transport that exists are an error, rather than silently unused.
+        if transport_options or not self.rpc("nvmf_get_transports"):
+            self.rpc("nvmf_create_transport", trtype="TCP", **transport_options)
+        export = Export(nqn, address, port or free_port())
+        self.rpc("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
+        for name in bdev_names:
+            self.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": name})
+        self.rpc("nvmf_subsystem_add_listener", nqn=nqn, listen_address=export.listen_address)
+        return export
+
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def wait(self):
+        """Returns the exit status, once the process has ended. Judging it is up to the caller."""
+        self._end_was_seen = True
+        try:
+            return self.process.wait(STOP_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise AssertionError(f"nvmf_tgt did not exit within {STOP_TIMEOUT_S} s") from None
+
+    def stop(self):
+        """Sends SIGTERM and returns the exit status."""
+        self.process.terminate()
+        return self.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.wait()
+
+    def close(self):
+        """Fails unless the target ends cleanly. A crash that the test missed is caught here."""
+        try:
+            status = 0 if self._end_was_seen else self.stop()
+            log = self.log()
+            if sanitizers.has_report(log):
+                raise AssertionError(f"nvmf_tgt has a sanitizer report:\n{log}")
+            if status != 0:
+                raise AssertionError(f"nvmf_tgt exited with {status}:\n{log}")
+        finally:
+            self.kill()
+            shutil.rmtree(self._directory)
