@@ -1,0 +1,152 @@
+/*
+ * The NVMe host. Control code attaches a controller; each reactor that will use it opens a queue
+ * and submits requests there. The service reactor keeps the controller alive and reconnects it.
+ */
+#pragma once
+
+#include "reactor/reactor.h"
+#include "spec/spec.h"
+
+struct kw_nvme_ctrlr;
+struct kw_nvme_queue;
+
+/* Controllers (control code) */
+
+/* A zero means the default, which for a time-out is never "none". */
+struct kw_nvme_options {
+	struct kw_transport_id id; /* With no `hostnqn`, the machine's is used. */
+	bool header_digest;
+	bool data_digest;
+	uint32_t io_queues;  /* How many to ask for. */
+	uint32_t queue_size; /* Commands in flight on each; the target may allow fewer. */
+	uint32_t keep_alive_ms;
+	uint32_t connect_timeout_ms; /* For each step of connecting. */
+	uint32_t io_timeout_ms;
+	uint32_t admin_timeout_ms;
+	int32_t retry_count; /* After a command's first failure. 0 is none, and -1 has no bound. */
+
+	/*
+	 * While the controller is away, requests wait for `fast_io_fail_sec` and then fail. With
+	 * no `loss_timeout_sec` they wait for `io_timeout_ms`, and otherwise by default until the
+	 * controller is given up, which -1 and 0 never do.
+	 */
+	int32_t loss_timeout_sec;
+	uint32_t reconnect_delay_sec;
+	uint32_t fast_io_fail_sec;
+
+	/* Optional. A control task: the namespaces have changed, or the controller was given up. */
+	void (*changed)(void *context);
+	void *context;
+};
+
+/* Waits for the peer, so call it without the control lock. */
+struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err);
+/*
+ * Shuts the controller down, waiting a bounded time; call it without the control lock. Queues that
+ * are still open fail their requests, and must still be closed.
+ */
+void kw_nvme_detach(struct kw_nvme_ctrlr *ctrlr);
+/* The same with the control lock, and no wait. `changed` ends now; `done` is a control task. */
+void kw_nvme_start_detach(struct kw_nvme_ctrlr *ctrlr, struct kw_task *done);
+/* Drops every connection, and reconnects. Does not wait. */
+void kw_nvme_reset(struct kw_nvme_ctrlr *ctrlr);
+
+enum kw_nvme_state {
+	KW_NVME_CONNECTING,
+	KW_NVME_LIVE,
+	KW_NVME_WAITING, /* For the next attempt to connect. */
+	KW_NVME_GONE,	 /* Given up or detached, for good. */
+};
+
+struct kw_nvme_ctrlr_info {
+	struct kw_transport_id id; /* With the defaults filled in. */
+	enum kw_nvme_state state;
+	uint32_t attempts; /* To connect, that have ended either way. */
+	char failure[256]; /* Why it last lost its connection, or could not make one. */
+	uint16_t cntlid;
+	uint16_t vendor_id;
+	uint16_t admin_commands; /* OACS */
+	uint8_t multipath;	 /* CMIC */
+	uint32_t version;
+	char model[41];
+	char serial[21];
+	char firmware[9];
+	uint32_t io_queues; /* As granted. */
+	uint32_t queue_size;
+	uint32_t max_transfer; /* Bytes in one read or write. */
+	uint32_t max_zeroes;   /* Bytes in one Write Zeroes; 0 if there is no such command. */
+	uint32_t max_unmap_blocks; /* 0 if it cannot deallocate. */
+	bool has_write_cache;
+};
+
+/* Any thread. */
+void kw_nvme_describe(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_ctrlr_info *info);
+
+/* A copy of what was known about a namespace. It names one disk, never a later one with its ID. */
+struct kw_nvme_ns {
+	uint32_t nsid;
+	uint32_t block_size;
+	uint32_t place; /* With `incarnation`, how the host recognises the disk. */
+	uint32_t incarnation;
+	uint64_t block_count;
+	const char *unusable; /* Why it takes no I/O from us, or NULL. */
+	/* The target's identifiers; all zeros if it gives none. */
+	uint8_t uuid[16];
+	uint8_t nguid[16];
+	uint8_t eui64[8];
+	/* Hints, in blocks; 0 if there is none. */
+	uint32_t optimal_boundary;
+	uint32_t optimal_write_size;
+	uint32_t write_granularity;
+	uint32_t write_alignment;
+	uint32_t unmap_granularity;
+	uint32_t unmap_alignment;
+	bool read_only;
+	bool unmap_zeroes;
+	bool shared;
+};
+
+/* Any thread. The active namespaces by ID, for the caller to free(). Returns how many, or -1. */
+int kw_nvme_namespaces(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_ns **list, struct kw_error *err);
+
+/*
+ * Reads the discovery log at `options->id`, without the control lock. Gives the I/O subsystems
+ * that the same transport reaches, ready to attach, for the caller to free(). Returns how many,
+ * or -1.
+ */
+int kw_nvme_discover(const struct kw_nvme_options *options, struct kw_transport_id **list,
+		     struct kw_error *err);
+
+/* Queues (on the reactor that owns them, which may be an embedded one) */
+
+/* Connects in the background; requests wait meanwhile. Fails if the target has no queue left. */
+struct kw_nvme_queue *kw_nvme_queue_open(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err);
+/* For those who would keep the time to connect out of a measurement. */
+bool kw_nvme_queue_is_connected(const struct kw_nvme_queue *queue);
+/* Fails the requests it still has, and frees it. Not from inside a request's `done`. */
+void kw_nvme_queue_close(struct kw_nvme_queue *queue);
+
+/* The caller owns it, sets the first group of fields, and gets them back unchanged. */
+struct kw_nvme_request {
+	const struct kw_nvme_ns *ns;
+	uint8_t opcode;	  /* nvme_cmd_read, _write, _flush, _write_zeroes, or _dsm to deallocate. */
+	uint16_t control; /* NVME_IO_FUA, NVME_IO_DEAC. */
+	uint32_t block_count; /* Within the controller's limit, and but for _dsm at most 65536. */
+	uint64_t lba;
+	const struct iovec *iov; /* Covers `block_count` blocks, for a read or a write. */
+	void (*done)(struct kw_nvme_request *request, kw_status status);
+
+	/* The host's. */
+	TAILQ_ENTRY(kw_nvme_request) link;
+	uint64_t not_before_ticks;
+	uint32_t failures;
+};
+
+/*
+ * Always calls `done` later, never from inside a submission; `done` may submit. There is no "busy":
+ * what the queue cannot take yet is parked. Commands leave together, at the end of the pass or on
+ * kw_reactor_flush().
+ */
+void kw_nvme_submit(struct kw_nvme_queue *queue, struct kw_nvme_request *request);
+/* Fails the parked requests for one namespace, from inside this call. */
+void kw_nvme_cancel(struct kw_nvme_queue *queue, const struct kw_nvme_ns *ns);
