@@ -64,3 +64,16 @@ install_python_tools() {
 		die "cannot install test/$1; pip's reason is above"
 	cp "$wanted" "$installed"
 }
+
+# Configures the build in $1 with the meson options that follow, and compiles it.
+compile() {
+	local again=()
+	[[ ! -f $1/build.ninja ]] || again=(--reconfigure)
+	echo "Building in $1"
+	quietly meson setup "${again[@]}" "${@:2}" "$1" "$ROOT" || return
+	if [[ -t 1 ]]; then
+		ninja -C "$1"
+	else
+		quietly ninja -C "$1"
+	fi
+}

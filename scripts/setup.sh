@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# usage: scripts/setup.sh [--test]
+#
+# Installs the Debian packages that are missing, as root or through sudo, and makes an optimised
+# build in build/. With --test it also installs what the tests need, and warnings become errors.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+packages=(
+	build-essential meson ninja-build pkgconf python3
+	libaio-dev libbsd-dev libdpdk-dev libisal-dev libjansson-dev libnuma-dev libnvme-dev
+	liburing-dev uuid-dev
+	dpkg-dev fio
+)
+test_packages=(libcmocka-dev python3-venv)
+options=(-Dbuildtype=debugoptimized -Db_lto=true)
+
+for_tests=false
+for argument; do
+	case $argument in
+	-h | --help) usage && exit ;;
+	--test) for_tests=true ;;
+	*) usage_error "unknown argument $argument" ;;
+	esac
+done
+
+if $for_tests; then
+	install_packages "${packages[@]}" "${test_packages[@]}"
+	install_python_tools requirements.txt
+	options+=(-Dwerror=true)
+else
+	install_packages "${packages[@]}"
+fi
+"$ROOT/scripts/fio-headers.sh" "$ROOT/.deps/fio"
+compile "$ROOT/build" "${options[@]}" || die "the build failed"

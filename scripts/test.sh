@@ -1,0 +1,107 @@
+#!/usr/bin/env bash
+# usage: scripts/test.sh [PART]... [PYTEST ARGUMENT]...
+#
+# Sets up as scripts/setup.sh --test does, runs the tests, and counts them in its last line.
+# With no argument it runs both kinds of test in all three builds. Parts narrow that:
+#
+#   plain, asan, tsan   the builds: optimised; ASan with UBSan; ThreadSanitizer
+#   unit, functional    the kinds: cmocka; pytest (under a sanitizer, those marked `sanitize`)
+#   lint                scripts/lint.sh, which runs only when it is named
+#
+# Other arguments go to pytest, and select the functional tests of the plain build unless a build
+# is named: scripts/test.sh asan -k digest
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+builds=() kinds=() lint=false
+while (($#)); do
+	case $1 in
+	-h | --help) usage && exit ;;
+	plain | asan | tsan) builds+=("$1") ;;
+	unit | functional) kinds+=("$1") ;;
+	lint) lint=true ;;
+	*) break ;;
+	esac
+	shift
+done
+pytest_arguments=("$@")
+if (($#)); then
+	((${#builds[@]})) || builds=(plain)
+	((${#kinds[@]})) || kinds=(functional)
+elif ! $lint || ((${#kinds[@]})); then
+	((${#builds[@]})) || builds=(plain asan tsan)
+fi
+((${#kinds[@]})) || kinds=(unit functional)
+
+cd "$ROOT"
+passed=0 failed=0 skipped=0 summary=()
+results=$(mktemp -d)
+trap 'rm -rf "$results"' EXIT
+
+# Runs a command as the stage named $1. A command that runs tests leaves their results in
+# $results. A stage that fails with no failed test to show for it counts as one failure.
+stage() {
+	local start=$SECONDS status=0 counts good bad left_out verdict=ok
+	printf '\n=== %s\n' "$1"
+	rm -f "$results"/*
+	"${@:2}" || status=$?
+	counts=$(python3 test/count_results.py "$results") || counts="0 1 0"
+	read -r good bad left_out <<<"$counts"
+	((status == 0 || bad > 0)) || bad=1
+	((bad == 0)) || verdict=FAILED
+	passed=$((passed + good)) failed=$((failed + bad)) skipped=$((skipped + left_out))
+	summary+=("$(printf '%-18s %-6s %6d %6d %7d %7d' "$1" $verdict "$good" "$bad" "$left_out" \
+		$((SECONDS - start)))")
+	((bad == 0))
+}
+
+finish() {
+	printf '\n%-25s %s\n' stage "passed failed skipped seconds"
+	printf '%s\n' "${summary[@]}"
+	echo "$passed passed, $failed failed, $skipped skipped"
+	exit $((failed > 0))
+}
+
+# shellcheck disable=SC2329 # stage() calls it.
+run_unit() {
+	local status=0 log=$directory/meson-logs/testlog.json
+	rm -f "$log"
+	CMOCKA_MESSAGE_OUTPUT=TAP "${launcher[@]}" meson test -C "$directory" --print-errorlogs ||
+		status=$?
+	cp "$log" "$results/meson.json" && return "$status"
+}
+
+# shellcheck disable=SC2329 # stage() calls it.
+run_functional() {
+	KEELWAY_BUILD=$directory "${launcher[@]}" "$VENV/bin/python" -m pytest --quiet \
+		--numprocesses=auto --maxprocesses=8 --dist=worksteal --durations=5 \
+		--junitxml="$results/pytest.xml" "${selection[@]}" "${pytest_arguments[@]}"
+}
+
+test_build() {
+	local directory=$ROOT/build launcher=() selection=() sanitizers=thread kind
+	if [[ $1 != plain ]]; then
+		directory=$ROOT/build-$1
+		selection=(-m sanitize)
+		[[ $1 == tsan ]] || sanitizers=address,undefined
+		# gcc 12's sanitizers cannot start where the kernel randomises addresses widely.
+		if setarch -R true 2>/dev/null; then
+			launcher=(setarch -R)
+		fi
+		stage "$1 build" compile "$directory" -Db_sanitize=$sanitizers -Doptimization=1 \
+			-Dc_args=-fno-sanitize-recover=all || return 0
+	fi
+	for kind in "${kinds[@]}"; do
+		stage "$1 $kind" "run_$kind" || true
+	done
+}
+
+stage set-up scripts/setup.sh --test || finish
+if $lint; then
+	stage lint env KEELWAY_BUILD="$ROOT/build" scripts/lint.sh || true
+fi
+for build in "${builds[@]}"; do
+	test_build "$build"
+done
+finish
