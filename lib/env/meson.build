@@ -1,1 +1,14 @@
-lib_sources += files()
+lib_sources += files('cpu.c', 'eal.c', 'memory.c')
+
+# Only DPDK's include paths are taken, since its other flags would replace our -march. The EAL is
+# linked statically, because the shared one loads every driver that is installed.
+dpdk = dependency('libdpdk', version: '>= 22.11')
+dpdk_includes = run_command('pkg-config', '--cflags-only-I', 'libdpdk', check: true).stdout()
+lib_deps += declare_dependency(
+  compile_args: dpdk_includes.replace('-I/', '-isystem/').split(),
+  link_args: ['-L' + dpdk.get_variable('libdir')],
+)
+foreach name : ['rte_eal', 'rte_telemetry', 'rte_kvargs']
+  lib_deps += cc.find_library(name, static: true, dirs: dpdk.get_variable('libdir'))
+endforeach
+lib_deps += dependency('numa')

@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('buffers.c', 'control.c', 'loop.c', 'threads.c')

@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('status.c', 'tcp_pdu.c', 'tcp_reader.c', 'transport_id.c')
