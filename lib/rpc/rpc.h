@@ -17,6 +17,16 @@ enum kw_rpc_code {
 	KW_RPC_INTERNAL_ERROR = -32603,
 };
 
+/*
+ * Jansson's integers end at 2^63-1 and the protocol's at 2^64-1. These functions carry the larger
+ * ones exactly, in a form that only they and the decoder understand.
+ */
+json_t *kw_json_uint(uint64_t value);
+/* json_loadb(). */
+json_t *kw_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
+/* json_dumps(). */
+char *kw_json_dump(const json_t *value, size_t flags);
+
 enum kw_param_type {
 	KW_PARAM_STRING,
 	KW_PARAM_BOOL,
@@ -24,7 +34,8 @@ enum kw_param_type {
 	KW_PARAM_INT,
 	KW_PARAM_UUID,
 	KW_PARAM_STRINGS, /* An array; a comma list on the command line. */
-	KW_PARAM_OBJECT,  /* Its `members` appear on the command line as if they were the method's. */
+	KW_PARAM_OBJECT,  /* Its `members` appear on the command line as if they were the method's.
+			   */
 };
 
 enum kw_param_use {
@@ -47,10 +58,12 @@ struct kw_rpc_param {
 	const char *help;
 	bool required;
 	const char *fallback; /* The default, as JSON text. Without one: false, 0 or NULL. */
-	/* Bounds on a number or on a string's length. A `max` of 0 sets none. */
+	/* Bounds on a number or on a string's length. 0 sets none. An INT's `min` may be negative.
+	 */
 	uint64_t min;
 	uint64_t max;
-	const char *choices; /* Separated by blanks. Any case matches, and is given this spelling. */
+	const char
+		*choices; /* Separated by blanks. Any case matches, and is given this spelling. */
 	const struct kw_rpc_param *members;
 	enum kw_param_use use;
 };
@@ -87,13 +100,15 @@ enum kw_rpc_output {
 
 struct kw_rpc_method {
 	const char *name;
-	const char *aliases; /* Separated by blanks. */
+	const char *aliases;	    /* Separated by blanks. */
+	const char *hidden_aliases; /* They work, but are neither listed nor documented. */
 	const char *help;
 	const char *result; /* Described for the reference; NULL means `true`. */
 	const struct kw_rpc_param *params;
 	enum kw_rpc_state state;
 	enum kw_rpc_output output;
-	int bad_params_code; /* For parameters that cannot be decoded; 0 is KW_RPC_INVALID_PARAMS. */
+	int bad_params_code; /* For parameters that cannot be decoded; 0 is KW_RPC_INVALID_PARAMS.
+			      */
 	/*
 	 * Runs with the control lock. Returns a new reference, or NULL with `err` set and nothing
 	 * changed. A message gets the text that clients match on ("Invalid parameters", or the
@@ -120,18 +135,18 @@ void kw_rpc_register(const struct kw_rpc_method *methods, size_t count);
  */
 void kw_rpc_begin_wait(void);
 void kw_rpc_end_wait(void);
-/* kw_control_wait() for handlers. */
+/* kw_control_wait() for handlers. It also gives up when the server stops. */
 bool kw_rpc_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
 
 /* Calls a method as a client would. Takes the control lock itself, and borrows `params`. */
-json_t *kw_rpc_call(const char *method, json_t *params, struct kw_error *err);
+json_t *kw_rpc_call(const char *name, json_t *params, struct kw_error *err);
 
 /* By name or alias; NULL if there is no such method. */
 const struct kw_rpc_method *kw_rpc_find(const char *name);
 /* Checks a call's parameters against the method's description, without running it. */
 int kw_rpc_check(const struct kw_rpc_method *method, json_t *params, struct kw_error *err);
 /* kw_rpc_call() for a caller that holds the control lock already. */
-json_t *kw_rpc_call_locked(const char *method, json_t *params, struct kw_error *err);
+json_t *kw_rpc_call_locked(const char *name, json_t *params, struct kw_error *err);
 
 /* The process begins in STARTUP and leaves it once. Both need the control lock. */
 bool kw_rpc_in_startup(void);
@@ -142,5 +157,10 @@ void kw_rpc_enter_runtime(void);
 /* Takes the socket, and fails if another process has it. Clients wait until kw_rpc_serve(). */
 int kw_rpc_listen(const char *address, struct kw_error *err);
 int kw_rpc_serve(struct kw_error *err);
-/* Ends every connection and removes the socket. */
-void kw_rpc_stop(void);
+/* Before serving: lets clients call and list only these methods. Keeps the comma list. */
+void kw_rpc_allow_only(const char *names);
+/*
+ * Ends every connection and removes the socket. False if, after a bounded time, a handler is still
+ * at work: the process should then exit without stopping the reactors under it.
+ */
+bool kw_rpc_stop(void);

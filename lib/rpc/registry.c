@@ -1,0 +1,200 @@
+/* The methods that exist, the state that admits them, and calling one. */
+#include "reactor/reactor.h"
+#include "rpc/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_METHODS 1024
+#define MAX_ERRNO 4095
+
+static const struct kw_rpc_method *methods[MAX_METHODS];
+static size_t method_count;
+static const char *allowed_names; /* NULL allows all. */
+static bool in_runtime;
+
+size_t kw_next_word(const char **cursor, const char **word)
+{
+	if (!*cursor)
+		return 0;
+	*word = *cursor + strspn(*cursor, " ,");
+	size_t length = strcspn(*word, " ,");
+
+	*cursor = *word + length;
+	return length;
+}
+
+static bool has_word(const char *list, const char *wanted, size_t wanted_length)
+{
+	const char *word;
+	size_t length;
+
+	while ((length = kw_next_word(&list, &word)) > 0) {
+		if (length == wanted_length && memcmp(word, wanted, length) == 0)
+			return true;
+	}
+	return false;
+}
+
+static const struct kw_rpc_method *find_word(const char *name, size_t length)
+{
+	for (size_t i = 0; i < method_count; i++) {
+		const struct kw_rpc_method *method = methods[i];
+
+		if (has_word(method->name, name, length) ||
+		    has_word(method->aliases, name, length) ||
+		    has_word(method->hidden_aliases, name, length))
+			return method;
+	}
+	return NULL;
+}
+
+const struct kw_rpc_method *kw_rpc_find(const char *name)
+{
+	return find_word(name, strlen(name));
+}
+
+const struct kw_rpc_method *kw_rpc_method_at(size_t index)
+{
+	return index < method_count ? methods[index] : NULL;
+}
+
+void kw_rpc_register(const struct kw_rpc_method *added, size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		if (method_count == MAX_METHODS || kw_rpc_find(added[i].name))
+			kw_log(KW_LOG_ERROR, "RPC method %s is left out: %s", added[i].name,
+			       method_count == MAX_METHODS ? "too many" : "its name is taken");
+		else
+			methods[method_count++] = &added[i];
+	}
+}
+
+void kw_rpc_allow_only(const char *names)
+{
+	const char *cursor = names;
+	const char *word;
+	size_t length;
+
+	while ((length = kw_next_word(&cursor, &word)) > 0) {
+		if (!find_word(word, length))
+			kw_log(KW_LOG_WARNING, "The allowed RPC method '%.*s' does not exist",
+			       (int)length, word);
+	}
+	allowed_names = names;
+}
+
+bool kw_rpc_is_allowed(const struct kw_rpc_method *method)
+{
+	const char *cursor = allowed_names;
+	const char *word;
+	size_t length;
+
+	while ((length = kw_next_word(&cursor, &word)) > 0) {
+		if (find_word(word, length) == method)
+			return true;
+	}
+	return !allowed_names;
+}
+
+bool kw_rpc_in_startup(void)
+{
+	return !in_runtime;
+}
+
+void kw_rpc_enter_runtime(void)
+{
+	in_runtime = true;
+}
+
+bool kw_rpc_is_callable_now(const struct kw_rpc_method *method)
+{
+	return method->state != (in_runtime ? KW_RPC_STARTUP : KW_RPC_RUNTIME);
+}
+
+static json_t *refuse_state(const struct kw_rpc_method *method, struct kw_error *err)
+{
+	if (in_runtime)
+		return kw_rpc_fail(err, KW_RPC_WRONG_STATE,
+				   "Method may only be called before framework is initialized: put "
+				   "%s in the configuration file, or start with --wait-for-rpc",
+				   method->name);
+	return kw_rpc_fail(err, KW_RPC_WRONG_STATE,
+			   "Method may only be called after framework is initialized: call "
+			   "framework_start_init before %s",
+			   method->name);
+}
+
+/* Clients tell failures apart by these texts as well as by the code. */
+static void add_matched_text(struct kw_error *err)
+{
+	const char *text = NULL;
+
+	if (err->code == KW_RPC_INVALID_PARAMS)
+		text = KW_RPC_BAD_PARAMS_TEXT;
+	else if (err->code < 0 && err->code >= -MAX_ERRNO)
+		text = kw_strerror(err->code);
+	if (text && strncmp(err->message, text, strlen(text)) != 0)
+		kw_error_prefix(err, "%s", text);
+}
+
+static json_t *run_handler(const struct kw_rpc_method *method, const struct kw_args *args,
+			   struct kw_error *err)
+{
+	/* This stands if the handler fails only to allocate its result. */
+	kw_error_set(err, -ENOMEM, "%s could not build its result", method->name);
+	json_t *result = method->handler(args, err);
+
+	if (!result)
+		add_matched_text(err);
+	return result;
+}
+
+json_t *kw_rpc_call_locked(const char *name, json_t *params, struct kw_error *err)
+{
+	const struct kw_rpc_method *method = kw_rpc_find(name);
+	struct kw_args args;
+	json_t *result = NULL;
+
+	if (!method)
+		return kw_rpc_fail(err, KW_RPC_METHOD_NOT_FOUND,
+				   "Method not found: Keelway has no '%.200s'; rpc_get_methods "
+				   "lists what it has",
+				   name);
+	if (!kw_rpc_is_callable_now(method))
+		return refuse_state(method, err);
+	if (kw_args_decode(&args, method, params, err) == 0)
+		result = run_handler(method, &args, err);
+	kw_args_release(&args);
+	return result;
+}
+
+json_t *kw_rpc_call_for_client(const char *name, json_t *params, struct kw_error *err)
+{
+	const struct kw_rpc_method *method = kw_rpc_find(name);
+
+	if (method && !kw_rpc_is_allowed(method))
+		return kw_rpc_fail(err, KW_RPC_METHOD_NOT_FOUND,
+				   "Method not found: %s is not in the target's --rpcs-allowed",
+				   name);
+	return kw_rpc_call_locked(name, params, err);
+}
+
+json_t *kw_rpc_call(const char *name, json_t *params, struct kw_error *err)
+{
+	kw_control_lock();
+	json_t *result = kw_rpc_call_locked(name, params, err);
+
+	kw_control_unlock();
+	return result;
+}
+
+int kw_rpc_check(const struct kw_rpc_method *method, json_t *params, struct kw_error *err)
+{
+	struct kw_args args;
+	int status = kw_args_decode(&args, method, params, err);
+
+	kw_args_release(&args);
+	return status;
+}

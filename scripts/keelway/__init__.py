@@ -1,0 +1,1 @@
+"""The Python side of Keelway: the RPC client, and rpc.py's command line."""
