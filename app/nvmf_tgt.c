@@ -20,6 +20,12 @@ static void fail(const struct kw_error *err)
 	exit_status = EXIT_FAILURE;
 }
 
+static void fail_and_stop(const struct kw_error *err)
+{
+	fail(err);
+	kill(getpid(), SIGTERM);
+}
+
 /* Every queue of every host is a socket. */
 static void raise_descriptor_limit(void)
 {
@@ -36,12 +42,10 @@ static void *configure(void *arg)
 {
 	struct kw_error err;
 
-	kw_control_lock();
-	kw_rpc_enter_runtime();
-	kw_control_unlock();
-	if (options.rpc_socket && kw_rpc_serve(&err) != 0) {
-		fail(&err);
-		kill(getpid(), SIGTERM);
+	options.config.failed_late = fail_and_stop;
+	if (kw_config_load(options.config_path, &options.config, &err) != 0 ||
+	    (options.rpc_socket && kw_rpc_serve(&err) != 0)) {
+		fail_and_stop(&err);
 	} else {
 		kw_log(KW_LOG_NOTICE, "Keelway %s is ready; reactors: %u, RPC socket: %s",
 		       KW_VERSION, kw_reactor_count(),

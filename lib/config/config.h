@@ -7,6 +7,8 @@ struct kw_config_options {
 	bool ignore_errors;
 	bool stay_in_startup; /* The calls that need RUNTIME wait for framework_start_init. */
 	bool bdevs_only;      /* Skips the front ends, so that a target's file suits a host too. */
+	/* Optional. Told, with the control lock, if a call that waited for RUNTIME fails. */
+	void (*failed_late)(const struct kw_error *err);
 };
 
 /*

@@ -57,9 +57,7 @@ int kw_record_save(enum kw_record_section section, json_t *calls)
 	const struct kw_record *record;
 
 	TAILQ_FOREACH(record, &sections[section], link) {
-		/* A deep copy, because the reply is written out after the lock is released. */
-		json_t *call = json_pack("{s:s, s:o}", "method", record->method, "params",
-					 json_deep_copy(record->params));
+		json_t *call = json_pack("{s:s, s:O}", "method", record->method, "params", record->params);
 
 		if (json_array_append_new(calls, call) != 0)
 			return -1;

@@ -3,5 +3,5 @@
 
 #include "config/config.h"
 
-/* Appends a copy of a section's calls, each as {method, params}. Needs the control lock. */
+/* Appends a section's calls, as {method, params}. Needs the control lock while they are used. */
 int kw_record_save(enum kw_record_section section, json_t *calls);
