@@ -82,7 +82,8 @@ static json_t *get_config(const struct kw_args *args, struct kw_error *err)
 
 static const struct kw_rpc_param get_config_params[] = {
 	{"name", KW_PARAM_STRING, "#1", "A name from framework_get_subsystems", .required = true},
-	{"with_batches", KW_PARAM_BOOL, .help = "Group calls into batches", .use = KW_PARAM_IGNORED},
+	{"with_batches", KW_PARAM_BOOL, .help = "Group calls into batches",
+	 .use = KW_PARAM_IGNORED},
 	{0},
 };
 

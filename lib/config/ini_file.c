@@ -36,9 +36,8 @@ static const struct kw_ini_key *find_key(const struct kw_ini_section *section, c
 	return NULL;
 }
 
-static const struct kw_ini_entry *find_entry(const struct group *group,
-					     const struct kw_ini_entry *from,
-					     const struct kw_ini_key *key)
+static const struct kw_ini_entry *
+find_entry(const struct group *group, const struct kw_ini_entry *from, const struct kw_ini_key *key)
 {
 	for (; from < group->end; from++) {
 		if (strcasecmp(from->key.text, key->name) == 0 && is_in(from, group->section))
@@ -182,12 +181,14 @@ static int translate_group(const struct group *group)
 	if (section->feature) {
 		json_t *call = new_call(group, section->feature, group->begin->section_line);
 
-		return json_array_append_new(group->calls, call) ? kw_config_no_memory(group->err) : 0;
+		return json_array_append_new(group->calls, call) ? kw_config_no_memory(group->err)
+								 : 0;
 	}
 	for (const struct kw_ini_key *key = section->keys; key->name; key++) {
 		if (!key->method || (key > section->keys && is_setting_of(key - 1, key->method)))
 			continue;
-		if ((key->repeats ? translate_lines(group, key) : translate_settings(group, key)) != 0)
+		if ((key->repeats ? translate_lines(group, key) : translate_settings(group, key)) !=
+		    0)
 			return -1;
 	}
 	return 0;
@@ -238,8 +239,9 @@ static int translate(const struct kw_source *source, const struct kw_ini *ini, j
 	for (size_t i = 0; i < ini->count; i++)
 		any_known |= check_known(source, &ini->entries[i]);
 	if (ini->count > 0 && !any_known)
-		return kw_source_fail(source, ini->entries[0].key.offset, err,
-				      "no key in this file is one of SPDK's; is it the right file?");
+		return kw_source_fail(
+			source, ini->entries[0].key.offset, err,
+			"no key in this file is one of SPDK's; is it the right file?");
 	for (group.section = kw_ini_sections; group.section->name; group.section++) {
 		if (translate_section(&group, ini) != 0)
 			return -1;

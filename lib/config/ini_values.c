@@ -96,7 +96,8 @@ static int put_prchk(json_t *params, const char *text, struct kw_error *err)
 
 	if (strncasecmp(text, "prchk", strlen("prchk")) != 0 || (!reftag && !guard))
 		return kw_fail(err, -EINVAL,
-			       "'%.64s' is not prchk:reftag, prchk:guard or prchk:reftag|guard", text);
+			       "'%.64s' is not prchk:reftag, prchk:guard or prchk:reftag|guard",
+			       text);
 	if (put(params, "prchk_reftag", json_boolean(reftag), err) != 0)
 		return -1;
 	return put(params, "prchk_guard", json_boolean(guard), err);
@@ -173,7 +174,8 @@ int kw_ini_emit(json_t *calls, json_t *call, const char *section, struct kw_erro
 		/* The method refuses a block size of zero. */
 		json_int_t block_size = json_integer_value(json_object_get(params, "block_size"));
 
-		if (put(params, "num_blocks", json_integer(bytes / KW_MAX(block_size, 1)), err) != 0)
+		if (put(params, "num_blocks", json_integer(bytes / KW_MAX(block_size, 1)), err) !=
+		    0)
 			return -1;
 	}
 	if (copies)

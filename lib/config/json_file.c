@@ -114,9 +114,10 @@ static int visit_call_or_batch(struct walk *walk, json_t *value, const char *at)
 static int visit_subsystem(struct walk *walk, json_t *subsystem, const char *at)
 {
 	if (json_object_get(subsystem, "nqn"))
-		return fail_at(walk, at,
-			       "this is nvmetcli's format, which Keelway does not read; give a file "
-			       "written by `rpc.py save_config`");
+		return fail_at(
+			walk, at,
+			"this is nvmetcli's format, which Keelway does not read; give a file "
+			"written by `rpc.py save_config`");
 	if (check_shape(walk, subsystem, at, "subsystem", "config") != 0)
 		return -1;
 	walk->subsystem = json_string_value(json_object_get(subsystem, "subsystem"));
@@ -139,7 +140,8 @@ int kw_json_translate(const struct kw_source *source, json_t *calls, struct kw_e
 {
 	char *plain;
 	json_t *root = kw_json_parse_source(source, &plain, err);
-	struct walk walk = {.source = source, .plain = plain, .calls = calls, .err = err, .line = 1};
+	struct walk walk = {
+		.source = source, .plain = plain, .calls = calls, .err = err, .line = 1};
 	int status = root ? visit_root(&walk, root) : -1;
 
 	json_decref(root);

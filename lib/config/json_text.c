@@ -142,18 +142,21 @@ static int check_punctuation(const struct kw_source *source, const char *plain,
 	bool is_key = token == '"' && *next_token(plain + mistake->token) == ':';
 
 	if (token == '\0')
-		return kw_source_fail(source, token_end(plain + mistake->previous) - plain, err,
-				      "the file ends, but the '%c' of line %u is not closed; a '%c' "
-				      "is missing, or the file was cut short",
-				      opener, opened, closer);
+		return kw_source_fail(
+			source, token_end(plain + mistake->previous) - plain, err,
+			"the file ends, but the '%c' of line %u is not closed; a '%c' "
+			"is missing, or the file was cut short",
+			opener, opened, closer);
 	if (previous == ',' && closes(token))
 		return kw_source_fail(source, mistake->previous, err,
 				      "trailing comma before '%c'; remove it", token);
-	if ((closes(token) && token != closer) || (opener == '{' && previous == ',' && opens(token)))
-		return kw_source_fail(source, mistake->token, err,
-				      "unexpected '%c', as the '%c' of line %u is not closed; a '%c' "
-				      "is missing before here",
-				      token, opener, opened, closer);
+	if ((closes(token) && token != closer) ||
+	    (opener == '{' && previous == ',' && opens(token)))
+		return kw_source_fail(
+			source, mistake->token, err,
+			"unexpected '%c', as the '%c' of line %u is not closed; a '%c' "
+			"is missing before here",
+			token, opener, opened, closer);
 	if (!strchr("{[,:", previous) && (is_key || opens(token)))
 		return kw_source_fail(source, mistake->token, err,
 				      "a comma is missing before here");

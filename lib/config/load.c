@@ -71,10 +71,12 @@ static int plan_unknown_call(const struct plan *plan, json_t *call, struct kw_er
 	const char *name = text_of(call, "method");
 	const char *subsystem = text_of(call, "subsystem");
 
-	if (plan->options.bdevs_only && (matches(name, front_ends) || matches(subsystem, front_ends)))
+	if (plan->options.bdevs_only &&
+	    (matches(name, front_ends) || matches(subsystem, front_ends)))
 		return 0;
 	if (matches(name, tuning) && !matches(subsystem, own_subsystems)) {
-		kw_log(KW_LOG_NOTICE, "%s: line %lld: ignoring %s, which tunes a part that Keelway lacks",
+		kw_log(KW_LOG_NOTICE,
+		       "%s: line %lld: ignoring %s, which tunes a part that Keelway lacks",
 		       plan->path, line_to_blame(call, ""), name);
 		return 0;
 	}
@@ -158,8 +160,8 @@ static int make_calls(const struct plan *plan, json_t *calls, struct kw_error *e
 {
 	for (size_t i = 0; i < json_array_size(calls); i++) {
 		json_t *call = json_array_get(calls, i);
-		json_t *result =
-			kw_rpc_call_locked(text_of(call, "method"), json_object_get(call, "params"), err);
+		json_t *result = kw_rpc_call_locked(text_of(call, "method"),
+						    json_object_get(call, "params"), err);
 
 		if (!result && report(plan, call, err) != 0)
 			return -1;

@@ -57,7 +57,8 @@ int kw_record_save(enum kw_record_section section, json_t *calls)
 	const struct kw_record *record;
 
 	TAILQ_FOREACH(record, &sections[section], link) {
-		json_t *call = json_pack("{s:s, s:O}", "method", record->method, "params", record->params);
+		json_t *call =
+			json_pack("{s:s, s:O}", "method", record->method, "params", record->params);
 
 		if (json_array_append_new(calls, call) != 0)
 			return -1;

@@ -98,7 +98,8 @@ static void drop_bom_and_returns(struct kw_source *source)
 	char *text = source->text;
 	size_t length = 0;
 
-	for (size_t i = has_at(source, 0, UTF8_BOM) ? strlen(UTF8_BOM) : 0; i < source->length; i++) {
+	for (size_t i = has_at(source, 0, UTF8_BOM) ? strlen(UTF8_BOM) : 0; i < source->length;
+	     i++) {
 		if (text[i] != '\r')
 			text[length++] = text[i];
 		else if (text[i + 1] != '\n')

@@ -47,8 +47,12 @@ static const struct kw_rpc_param set_socket_params[] = {
 	SOCKET_LAYER("posix ssl uring", KW_PARAM_USED),
 	IGNORED("recv_buf_size", UINT, "-r", "Receive buffer, in bytes"),
 	IGNORED("send_buf_size", UINT, "-s", "Send buffer, in bytes"),
-	IGNORED("enable_recv_pipe", BOOL, "--recv-pipe --enable-recv-pipe !--no-recv-pipe !--disable-recv-pipe", "Buffer small reads"),
-	IGNORED("enable_quickack", BOOL, "--quickack --enable-quickack !--no-quickack !--disable-quickack", "Acknowledge at once"),
+	IGNORED("enable_recv_pipe", BOOL,
+		"--recv-pipe --enable-recv-pipe !--no-recv-pipe !--disable-recv-pipe",
+		"Buffer small reads"),
+	IGNORED("enable_quickack", BOOL,
+		"--quickack --enable-quickack !--no-quickack !--disable-quickack",
+		"Acknowledge at once"),
 	IGNORED("enable_placement_id", UINT, "-p", "How connections are grouped on cores"),
 	IGNORED("enable_zerocopy_send_server", BOOL,
 		"--zerocopy-send-server --enable-zerocopy-send-server "
@@ -60,7 +64,8 @@ static const struct kw_rpc_param set_socket_params[] = {
 		"Zero-copy sends on outgoing connections"),
 	IGNORED("zerocopy_threshold", UINT, NULL, "Smallest zero-copy send, in bytes"),
 	IGNORED("tls_version", UINT, NULL, "TLS version, where TLS is used"),
-	IGNORED("enable_ktls", BOOL, "--ktls --enable-ktls !--no-ktls !--disable-ktls", "Kernel TLS, where TLS is used"),
+	IGNORED("enable_ktls", BOOL, "--ktls --enable-ktls !--no-ktls !--disable-ktls",
+		"Kernel TLS, where TLS is used"),
 	{0},
 };
 
@@ -86,7 +91,8 @@ static const struct kw_rpc_param bdev_params[] = {
 	IGNORED("bdev_io_pool_size", UINT, "-p", "Number of I/O structures"),
 	IGNORED("bdev_io_cache_size", UINT, "-c", "I/O structures cached by a thread"),
 	IGNORED("bdev_auto_examine", BOOL,
-		"-e --auto-examine --enable-auto-examine !-d !--no-auto-examine !--disable-auto-examine",
+		"-e --auto-examine --enable-auto-examine !-d !--no-auto-examine "
+		"!--disable-auto-examine",
 		"Look for partitions and volumes on new bdevs"),
 	IGNORED("iobuf_small_cache_size", UINT, NULL, "Small buffers cached by a thread"),
 	IGNORED("iobuf_large_cache_size", UINT, NULL, "Large buffers cached by a thread"),
@@ -153,9 +159,10 @@ static json_t *accept_tuning(const struct kw_args *args, struct kw_error *err)
 
 static json_t *refuse_vmd(const struct kw_args *args, struct kw_error *err)
 {
-	return kw_rpc_fail(err, -ENOTSUP,
-			   "Keelway has no driver for Intel VMD; leave those drives with the kernel, "
-			   "and export them with bdev_aio_create or bdev_uring_create");
+	return kw_rpc_fail(
+		err, -ENOTSUP,
+		"Keelway has no driver for Intel VMD; leave those drives with the kernel, "
+		"and export them with bdev_aio_create or bdev_uring_create");
 }
 
 static uint64_t *options_of_layer(const struct kw_args *args)
@@ -206,19 +213,24 @@ static json_t *get_socket_options(const struct kw_args *args, struct kw_error *e
 /* clang-format on */
 
 static const struct kw_rpc_method tuning_methods[] = {
-	{TUNING("framework_set_scheduler", scheduler_params, ANY_STATE, "queues stay on their cores, and idle cores sleep")},
-	{TUNING("scheduler_set_options", scheduler_options_params, STARTUP, "there is no scheduler")},
-	{TUNING("sock_set_default_impl", default_socket_params, STARTUP, "there is one socket layer")},
+	{TUNING("framework_set_scheduler", scheduler_params, ANY_STATE,
+		"queues stay on their cores, and idle cores sleep")},
+	{TUNING("scheduler_set_options", scheduler_options_params, STARTUP,
+		"there is no scheduler")},
+	{TUNING("sock_set_default_impl", default_socket_params, STARTUP,
+		"there is one socket layer")},
 	{TUNING("iobuf_set_options", iobuf_params, STARTUP, "each core manages its own buffers")},
 	{TUNING("accel_set_options", accel_params, STARTUP, "there is no offload framework")},
 	{TUNING("bdev_set_options", bdev_params, STARTUP, "there is no pool of I/O structures"),
 	 .aliases = "set_bdev_options"},
 	{TUNING("bdev_raid_set_options", raid_params, ANY_STATE, "there is no RAID")},
-	{TUNING("bdev_iscsi_set_options", iscsi_bdev_params, ANY_STATE, "there is no iSCSI initiator")},
+	{TUNING("bdev_iscsi_set_options", iscsi_bdev_params, ANY_STATE,
+		"there is no iSCSI initiator")},
 	{TUNING("iscsi_set_options", iscsi_params, STARTUP, "there is no iSCSI target"),
 	 .aliases = "set_iscsi_options"},
 	{TUNING("fsdev_set_opts", fsdev_params, ANY_STATE, "there are no file system devices")},
-	{TUNING("keyring_linux_set_options", keyring_params, STARTUP, "the kernel's keyring is not used")},
+	{TUNING("keyring_linux_set_options", keyring_params, STARTUP,
+		"the kernel's keyring is not used")},
 	{
 		.name = "sock_impl_set_options",
 		.help = "Accepted, with no effect on sockets: only sock_impl_get_options shows it",
