@@ -80,6 +80,7 @@ static void stop(bool finished)
 {
 	finished &= kw_rpc_stop();
 	kw_control_lock();
+	finished &= kw_bdev_shutdown();
 	if (!finished) {
 		/* The lock stays ours, so that what is left cannot act on what is gone. */
 		kw_log(KW_LOG_WARNING, "Exiting while a peer or a device has yet to answer");

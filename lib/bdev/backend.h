@@ -57,11 +57,12 @@ struct kw_bdev_limits {
 	uint32_t max_transfer_blocks;
 	uint32_t max_segments;
 	uint32_t boundary_blocks;  /* No read or write crosses a multiple of this. */
-	uint32_t buffer_alignment; /* Of each segment's address and length: 2^n, up to a page. */
+	uint32_t buffer_alignment; /* Of segments' addresses and lengths. Must divide a block. */
 	uint32_t max_unmap_blocks;
 	uint32_t max_zeroes_blocks;
 	bool no_write_zeroes; /* The layer writes zeros instead. */
 	bool no_fua;	      /* The layer follows the I/O with a flush instead. */
+	bool no_flush;	      /* Nothing is stored, so the layer answers flushes itself. */
 };
 
 struct kw_bdev {
@@ -79,6 +80,8 @@ struct kw_bdev {
  * bdev is then still the caller's, and `destroy` is not called.
  */
 int kw_bdev_register(struct kw_bdev *bdev, struct kw_error *err);
+/* Registration's checks alone, for before a costly preparation. */
+int kw_bdev_check(const struct kw_bdev *bdev, struct kw_error *err);
 /* Frees the name, tells the users, and returns. `destroy` follows, perhaps from inside. */
 void kw_bdev_unregister(struct kw_bdev *bdev);
 /* Tells the users. Fails with -EBUSY if that would shrink a bdev that is open. */
@@ -109,11 +112,22 @@ void kw_bdev_module_register(struct kw_bdev_module *module);
  */
 json_t *kw_bdev_rpc_create(struct kw_bdev *bdev, const char *method, const struct kw_args *args,
 			   struct kw_error *err);
+/* Changes a parameter of the recorded call. Steals `value`. */
+int kw_bdev_record_set(struct kw_bdev *bdev, const char *name, json_t *value, struct kw_error *err);
 /* Unregisters the bdev that "name" names, and waits up to KW_DRAIN_TIMEOUT_MS for it to go. */
 json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *args,
 			   struct kw_error *err);
 
+/* The parameters of a method that takes only a bdev's name. */
+extern const struct kw_rpc_param kw_bdev_name_params[];
+
+/* KW_BUFFER_MAX bytes of zeros, page-aligned. */
+void *kw_bdev_zeros(void);
+
 /* On the channel's reactor */
+
+/* For parked I/O whose channel is closing. A host may retry it on another path. */
+#define KW_STATUS_CANCELLED ((kw_status)NVME_SC_ABORT_QUEUE)
 
 /* Runs the caller's `done`, which may submit more. Never call it from inside `submit`. */
 void kw_bdev_complete(struct kw_io *io, kw_status status);

@@ -1,0 +1,127 @@
+/* Every operation on a file, done with calls that block. Only the workers run this. */
+#include "bdev/file/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+static int result_of(int returned)
+{
+	return returned < 0 ? -errno : 0;
+}
+
+static int transfer(int fd, bool is_read, const struct iovec *iov, int iov_count, uint64_t offset,
+		    uint64_t length)
+{
+	struct iovec rest;
+	uint64_t done = 0;
+	const struct iovec *next = iov;
+
+	while (done < length) {
+		off_t position = (off_t)(offset + done);
+		ssize_t moved = is_read ? preadv(fd, next, iov_count, position)
+					: pwritev(fd, next, iov_count, position);
+
+		if (moved < 0 && errno == EINTR)
+			continue;
+		/* Nothing to read means that someone has truncated the file. */
+		if (moved <= 0)
+			return moved < 0 ? -errno : -EIO;
+		done += moved;
+		if (done < length) {
+			struct kw_iov_cursor cursor = {.iov = iov, .offset = done};
+
+			rest = kw_iov_take(&cursor, length - done);
+			next = &rest;
+			iov_count = 1;
+		}
+	}
+	return 0;
+}
+
+static int write_zeros(int fd, uint64_t offset, uint64_t length)
+{
+	int result = 0;
+
+	for (uint64_t done = 0; result == 0 && done < length; done += (uint64_t)KW_BUFFER_MAX) {
+		struct iovec zeros = {kw_bdev_zeros(), KW_MIN(length - done, (uint64_t)KW_BUFFER_MAX)};
+
+		result = transfer(fd, false, &zeros, 1, offset + done, zeros.iov_len);
+	}
+	return result;
+}
+
+static int allocate(const struct kw_file *file, int mode, uint64_t offset, uint64_t length)
+{
+	return result_of(
+		fallocate(file->fd, mode | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length));
+}
+
+/* EINVAL is a block device's answer to a range that is not made of its own sectors. */
+static bool is_unsupported(int result)
+{
+	return result == -EOPNOTSUPP || result == -EINVAL;
+}
+
+/* On a block device both modes give zeros too: the second is the same as BLKZEROOUT. */
+static int zero(const struct kw_file *file, bool may_unmap, uint64_t offset, uint64_t length)
+{
+	int result = -EOPNOTSUPP;
+
+	if (may_unmap)
+		result = allocate(file, FALLOC_FL_PUNCH_HOLE, offset, length);
+	if (is_unsupported(result))
+		result = allocate(file, FALLOC_FL_ZERO_RANGE, offset, length);
+	if (is_unsupported(result))
+		result = write_zeros(file->fd, offset, length);
+	return result;
+}
+
+/* Leaves sectors that are only partly in the range. */
+static int discard(const struct kw_file *file, uint64_t offset, uint64_t length)
+{
+	uint64_t start = kw_round_up(offset, file->sector_size);
+	uint64_t end = (offset + length) / file->sector_size * file->sector_size;
+	uint64_t range[2] = {start, end - start};
+
+	if (start >= end)
+		return 0;
+
+	int result = result_of(ioctl(file->fd, BLKDISCARD, range));
+
+	/* A device may find out late that it cannot, and discarding is only advice. */
+	return result == -EOPNOTSUPP ? 0 : result;
+}
+
+static int operate(const struct kw_file *file, const struct kw_io *io)
+{
+	uint64_t offset = kw_io_offset_bytes(io);
+	uint64_t length = kw_io_bytes(io);
+
+	switch (io->type) {
+	case KW_IO_READ:
+	case KW_IO_WRITE:
+		return transfer(file->fd, io->type == KW_IO_READ, io->iov, io->iov_count, offset,
+				length);
+	case KW_IO_UNMAP:
+		return file->is_device ? discard(file, offset, length)
+				       : zero(file, true, offset, length);
+	case KW_IO_WRITE_ZEROES:
+		return zero(file, io->flags & KW_IO_MAY_UNMAP, offset, length);
+	case KW_IO_FLUSH:
+		break;
+	}
+	return 0;
+}
+
+int kw_file_execute(const struct kw_io *io)
+{
+	const struct kw_file *file = kw_file_of(io->channel->bdev);
+	int result = operate(file, io);
+
+	if (result == 0 && (io->type == KW_IO_FLUSH || (io->flags & KW_IO_FUA)))
+		result = result_of(fdatasync(file->fd));
+	return result;
+}

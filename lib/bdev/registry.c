@@ -1,0 +1,392 @@
+/* Which bdevs exist and who has them open. Everything here runs under the control lock. */
+#include "bdev/layer.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SECTOR_SIZE 512
+
+static TAILQ_HEAD(, kw_bdev_state) registered = TAILQ_HEAD_INITIALIZER(registered);
+/* Search trees of `struct kw_bdev`. */
+static void *by_name;
+static void *by_uuid;
+/* Includes those that are unregistered, but still open. */
+static unsigned int live_count;
+static struct kw_bdev_module *modules;
+
+/* Look-up */
+
+static int compare_names(const void *left, const void *right)
+{
+	return strcmp(kw_bdev_info(left)->name, kw_bdev_info(right)->name);
+}
+
+static int compare_uuids(const void *left, const void *right)
+{
+	return memcmp(kw_bdev_info(left)->uuid, kw_bdev_info(right)->uuid, sizeof(uuid_t));
+}
+
+static struct kw_bdev *find_by_uuid(const struct kw_bdev *key)
+{
+	struct kw_bdev **found = tfind(key, &by_uuid, compare_uuids);
+
+	return found ? *found : NULL;
+}
+
+static struct kw_bdev *find_by_text(const char *text)
+{
+	struct kw_bdev key = {.info.name = text};
+	struct kw_bdev **found = tfind(&key, &by_name, compare_names);
+
+	if (found)
+		return *found;
+	return uuid_parse(text, key.info.uuid) == 0 ? find_by_uuid(&key) : NULL;
+}
+
+struct kw_bdev *kw_bdev_find(const char *name, const struct kw_bdev_ops *ops, struct kw_error *err)
+{
+	struct kw_bdev *bdev = find_by_text(name);
+
+	if (!bdev) {
+		kw_error_set(err, -ENODEV,
+			     "no bdev has the name or UUID '%s'; bdev_get_bdevs lists them", name);
+		return NULL;
+	}
+	if (ops && bdev->ops != ops) {
+		kw_error_set(err, -ENODEV,
+			     "bdev '%s' is of type '%s', not '%s'; use the method for its type",
+			     name, bdev->ops->product_name, ops->product_name);
+		return NULL;
+	}
+	return bdev;
+}
+
+struct kw_bdev *kw_bdev_next(const struct kw_bdev *bdev)
+{
+	struct kw_bdev_state *next =
+		bdev ? TAILQ_NEXT(bdev->state, link) : TAILQ_FIRST(&registered);
+
+	return next ? next->bdev : NULL;
+}
+
+const struct kw_bdev_info *kw_bdev_info(const struct kw_bdev *bdev)
+{
+	return &bdev->info;
+}
+
+void kw_bdev_derive_uuid(uint8_t uuid[16], const char *kind, const void *identity, size_t length)
+{
+	/* Hosts remember the results, so this value can never change. */
+	UUID_DEFINE(keelway, 0x6b, 0x1e, 0x0c, 0x52, 0x93, 0xd4, 0x4f, 0x7a, 0xb8, 0x35, 0x2e, 0xc9,
+		    0x71, 0x0a, 0xd6, 0x48);
+	uuid_t space;
+
+	uuid_generate_sha1(space, keelway, kind, strlen(kind));
+	uuid_generate_sha1(uuid, space, identity, length);
+}
+
+/* Registration */
+
+static int check_name(const char *name, struct kw_error *err)
+{
+	size_t length = strlen(name);
+
+	if (length == 0 || length > KW_BDEV_NAME_MAX)
+		return kw_fail(err, -EINVAL, "name has %zu bytes; give 1 to %d", length,
+			       KW_BDEV_NAME_MAX);
+	for (size_t i = 0; i < length; i++) {
+		if (iscntrl((unsigned char)name[i]))
+			return kw_fail(err, -EINVAL,
+				       "name has a control character at byte %zu; remove it", i + 1);
+	}
+	if (find_by_text(name))
+		return kw_fail(err, -EEXIST,
+			       "name '%s' is taken; choose another, or delete that bdev", name);
+	return 0;
+}
+
+static int check_uuid(const struct kw_bdev *bdev, struct kw_error *err)
+{
+	const struct kw_bdev *owner = find_by_uuid(bdev);
+	char text[UUID_STR_LEN];
+
+	if (!owner)
+		return 0;
+	uuid_unparse_lower(bdev->info.uuid, text);
+	return kw_fail(err, -EEXIST,
+		       "uuid %s belongs to bdev '%s', which may be the same disk; delete that bdev, "
+		       "or give another uuid",
+		       text, owner->info.name);
+}
+
+static int check_block_size(const char *field, uint32_t size, uint32_t max, struct kw_error *err)
+{
+	if (size == 0 || size % SECTOR_SIZE != 0 || size > max)
+		return kw_fail(err, -EINVAL,
+			       "%s %u is not a multiple of %d from %d to %u; 512 and 4096 are usual",
+			       field, size, SECTOR_SIZE, SECTOR_SIZE, max);
+	return 0;
+}
+
+static int check_block_count(uint64_t count, uint32_t block_size, struct kw_error *err)
+{
+	uint64_t max = INT64_MAX / block_size;
+
+	if (count == 0 || count > max)
+		return kw_fail(err, -EINVAL,
+			       "num_blocks %" PRIu64 " is no possible size; give 1 to %" PRIu64
+			       " blocks of %u bytes",
+			       count, max, block_size);
+	return 0;
+}
+
+static int check_geometry(const struct kw_bdev *bdev, struct kw_error *err)
+{
+	const struct kw_bdev_info *info = &bdev->info;
+	uint32_t alignment = KW_MAX(bdev->limits.buffer_alignment, 1);
+
+	if (check_block_size("block_size", info->block_size, KW_BDEV_BLOCK_SIZE_MAX, err) < 0)
+		return -1;
+	if (info->physical_block_size != 0 &&
+	    check_block_size("physical_block_size", info->physical_block_size, 1U << 31, err) < 0)
+		return -1;
+	if (!kw_is_power_of_two(alignment) || alignment > KW_PAGE_SIZE ||
+	    info->block_size % alignment != 0)
+		return kw_fail(err, -EINVAL,
+			       "buffer alignment %u must divide both a page and a block", alignment);
+	return check_block_count(info->block_count, info->block_size, err);
+}
+
+int kw_bdev_check(const struct kw_bdev *bdev, struct kw_error *err)
+{
+	if (check_name(bdev->info.name, err) < 0 || check_geometry(bdev, err) < 0)
+		return -1;
+	return check_uuid(bdev, err);
+}
+
+static bool add_to_trees(struct kw_bdev *bdev)
+{
+	if (!tsearch(bdev, &by_name, compare_names))
+		return false;
+	if (tsearch(bdev, &by_uuid, compare_uuids))
+		return true;
+	tdelete(bdev, &by_name, compare_names);
+	return false;
+}
+
+int kw_bdev_register(struct kw_bdev *bdev, struct kw_error *err)
+{
+	struct kw_bdev_info *info = &bdev->info;
+
+	if (uuid_is_null(info->uuid))
+		uuid_generate_random(info->uuid);
+	if (kw_bdev_check(bdev, err) < 0)
+		return -1;
+
+	size_t name_size = strlen(info->name) + 1;
+	struct kw_bdev_state *state = calloc(1, sizeof(*state) + name_size);
+
+	if (!state || !add_to_trees(bdev)) {
+		free(state);
+		return kw_fail(err, -ENOMEM, "no memory to register bdev '%s'", info->name);
+	}
+	state->bdev = bdev;
+	state->references = 1;
+	TAILQ_INIT(&state->handles);
+	TAILQ_INIT(&state->channels);
+	pthread_mutex_init(&state->channels_lock, NULL);
+	info->name = memcpy(state->name, info->name, name_size);
+	info->physical_block_size = KW_MAX(info->physical_block_size, info->block_size);
+	bdev->state = state;
+	TAILQ_INSERT_TAIL(&registered, state, link);
+	live_count++;
+	return 0;
+}
+
+static void release(struct kw_bdev_state *state)
+{
+	if (--state->references > 0)
+		return;
+	assert(TAILQ_EMPTY(&state->channels));
+	state->bdev->ops->destroy(state->bdev);
+	if (state->destroyed)
+		*state->destroyed = true;
+	live_count--;
+	pthread_mutex_destroy(&state->channels_lock);
+	free(state);
+}
+
+static struct kw_bdev_handle *next_to_notify(struct kw_bdev_state *state)
+{
+	struct kw_bdev_handle *handle;
+
+	TAILQ_FOREACH(handle, &state->handles, link) {
+		if (handle->to_notify)
+			break;
+	}
+	return handle;
+}
+
+/* A user may close any of its handles from the callback, so no position is kept across one. */
+static void notify_users(struct kw_bdev_state *state, enum kw_bdev_event event)
+{
+	struct kw_bdev_handle *handle;
+
+	TAILQ_FOREACH(handle, &state->handles, link)
+		handle->to_notify = handle->user.notify != NULL;
+	while ((handle = next_to_notify(state))) {
+		handle->to_notify = false;
+		handle->user.notify(handle->user.context, event);
+	}
+}
+
+int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *err)
+{
+	uint64_t old_count = bdev->info.block_count;
+
+	if (check_block_count(block_count, bdev->info.block_size, err) < 0)
+		return -1;
+	if (block_count < old_count && bdev->state->references > 1)
+		return kw_fail(err, -EBUSY,
+			       "bdev '%s' would shrink from %" PRIu64 " to %" PRIu64
+			       " blocks while in use; restore its size, or stop using it first",
+			       bdev->info.name, old_count, block_count);
+	bdev->info.block_count = block_count;
+	if (block_count != old_count)
+		notify_users(bdev->state, KW_BDEV_RESIZED);
+	return 0;
+}
+
+/* Removal */
+
+void kw_bdev_unregister(struct kw_bdev *bdev)
+{
+	struct kw_bdev_state *state = bdev->state;
+
+	tdelete(bdev, &by_name, compare_names);
+	tdelete(bdev, &by_uuid, compare_uuids);
+	TAILQ_REMOVE(&registered, state, link);
+	notify_users(state, KW_BDEV_REMOVED);
+	release(state);
+}
+
+static bool is_set(void *flag)
+{
+	return *(bool *)flag;
+}
+
+void kw_bdev_remove(struct kw_bdev *bdev)
+{
+	struct kw_bdev_state *state = bdev->state;
+	bool destroyed = false;
+
+	state->destroyed = &destroyed;
+	kw_bdev_unregister(bdev);
+	if (!destroyed)
+		kw_control_wait(is_set, &destroyed, KW_DRAIN_TIMEOUT_MS);
+	if (destroyed)
+		return;
+	state->destroyed = NULL;
+	atomic_store(&state->fenced, true);
+	kw_log(KW_LOG_WARNING,
+	       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, and will be "
+	       "released when the rest has ended",
+	       state->name, KW_DRAIN_TIMEOUT_MS);
+}
+
+void kw_bdev_module_register(struct kw_bdev_module *module)
+{
+	module->next = modules;
+	modules = module;
+}
+
+static bool everything_is_gone(void *unused)
+{
+	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
+		if (!module->has_stopped())
+			return false;
+	}
+	return live_count == 0;
+}
+
+bool kw_bdev_shutdown(void)
+{
+	struct kw_bdev *bdev;
+
+	while ((bdev = kw_bdev_next(NULL)))
+		kw_bdev_unregister(bdev);
+	for (const struct kw_bdev_module *module = modules; module; module = module->next)
+		module->stop();
+	return kw_control_wait(everything_is_gone, NULL, KW_DRAIN_TIMEOUT_MS);
+}
+
+/* Handles */
+
+/* A claim excludes every other handle, so it can only be the first. */
+static const char *claimant(const struct kw_bdev *bdev)
+{
+	const struct kw_bdev_handle *first = TAILQ_FIRST(&bdev->state->handles);
+
+	return first ? first->user.claimed_by : NULL;
+}
+
+bool kw_bdev_is_claimed(const struct kw_bdev *bdev)
+{
+	return claimant(bdev) != NULL;
+}
+
+static int check_access(const struct kw_bdev *bdev, bool exclusive, struct kw_error *err)
+{
+	if (kw_bdev_is_claimed(bdev))
+		return kw_fail(err, -EBUSY, "bdev '%s' is claimed by %s; remove it there first",
+			       bdev->info.name, claimant(bdev));
+	if (exclusive && !TAILQ_EMPTY(&bdev->state->handles))
+		return kw_fail(err, -EBUSY,
+			       "bdev '%s' is open, so it cannot be claimed; stop its users first",
+			       bdev->info.name);
+	return 0;
+}
+
+struct kw_bdev_handle *kw_bdev_open(const char *name, const struct kw_bdev_user *user,
+				    struct kw_error *err)
+{
+	struct kw_bdev *bdev = kw_bdev_find(name, NULL, err);
+
+	if (!bdev || check_access(bdev, user->claimed_by != NULL, err) < 0)
+		return NULL;
+
+	struct kw_bdev_handle *handle = calloc(1, sizeof(*handle));
+
+	if (!handle) {
+		kw_error_set(err, -ENOMEM, "no memory to open bdev '%s'", name);
+		return NULL;
+	}
+	handle->bdev = bdev;
+	handle->user = *user;
+	TAILQ_INSERT_TAIL(&bdev->state->handles, handle, link);
+	bdev->state->references++;
+	return handle;
+}
+
+void kw_bdev_disown(struct kw_bdev_handle *handle)
+{
+	if (!handle->disowned)
+		TAILQ_REMOVE(&handle->bdev->state->handles, handle, link);
+	handle->disowned = true;
+}
+
+void kw_bdev_close(struct kw_bdev_handle *handle)
+{
+	kw_bdev_disown(handle);
+	release(handle->bdev->state);
+	free(handle);
+}
+
+const struct kw_bdev_info *kw_bdev_handle_info(const struct kw_bdev_handle *handle)
+{
+	return &handle->bdev->info;
+}
