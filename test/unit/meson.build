@@ -1,6 +1,7 @@
 cmocka = dependency('cmocka', required: false, disabler: true)
 
 unit_tests = [
+  'config',
 ]
 
 foreach name : unit_tests
