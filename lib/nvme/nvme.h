@@ -34,7 +34,7 @@ struct kw_nvme_options {
 	uint32_t reconnect_delay_sec;
 	uint32_t fast_io_fail_sec;
 
-	/* Optional. A control task: the namespaces have changed, or the controller was given up. */
+	/* Optional. A control task: the namespaces or the state may have changed. */
 	void (*changed)(void *context);
 	void *context;
 };
@@ -42,12 +42,14 @@ struct kw_nvme_options {
 /* Waits for the peer, so call it without the control lock. */
 struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err);
 /*
- * Shuts the controller down, waiting a bounded time; call it without the control lock. Queues that
- * are still open fail their requests, and must still be closed.
+ * Shuts the controller down and releases it, waiting a bounded time; call it without the control
+ * lock. Queues that are still open after a second fail their requests, and must still be closed.
  */
 void kw_nvme_detach(struct kw_nvme_ctrlr *ctrlr);
-/* The same with the control lock, and no wait. `changed` ends now; `done` is a control task. */
+/* Its first half, with the control lock. `changed` ends now; `done` will be a control task. */
 void kw_nvme_start_detach(struct kw_nvme_ctrlr *ctrlr, struct kw_task *done);
+/* Its second half, which need not wait for `done`. */
+void kw_nvme_release(struct kw_nvme_ctrlr *ctrlr);
 /* Drops every connection, and reconnects. Does not wait. */
 void kw_nvme_reset(struct kw_nvme_ctrlr *ctrlr);
 
@@ -121,7 +123,7 @@ int kw_nvme_discover(const struct kw_nvme_options *options, struct kw_transport_
 
 /* Connects in the background; requests wait meanwhile. Fails if the target has no queue left. */
 struct kw_nvme_queue *kw_nvme_queue_open(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err);
-/* For those who would keep the time to connect out of a measurement. */
+/* Any thread may ask. */
 bool kw_nvme_queue_is_connected(const struct kw_nvme_queue *queue);
 /* Fails the requests it still has, and frees it. Not from inside a request's `done`. */
 void kw_nvme_queue_close(struct kw_nvme_queue *queue);
@@ -140,6 +142,7 @@ struct kw_nvme_request {
 	TAILQ_ENTRY(kw_nvme_request) link;
 	uint64_t not_before_ticks;
 	uint32_t failures;
+	uint32_t losses;
 };
 
 /*
@@ -148,5 +151,5 @@ struct kw_nvme_request {
  * kw_reactor_flush().
  */
 void kw_nvme_submit(struct kw_nvme_queue *queue, struct kw_nvme_request *request);
-/* Fails the parked requests for one namespace, from inside this call. */
-void kw_nvme_cancel(struct kw_nvme_queue *queue, const struct kw_nvme_ns *ns);
+/* Makes this copy of a namespace void, so that its requests fail rather than wait or be retried. */
+void kw_nvme_cancel(struct kw_nvme_queue *queue, struct kw_nvme_ns *ns);
