@@ -12,7 +12,8 @@
 #define SPIN_US 250
 #define NEVER UINT64_MAX
 
-static _Thread_local struct kw_reactor *self __attribute__((tls_model("initial-exec")));
+/* Not initial-exec: with DPDK's 4 KiB of thread storage, fio could then not dlopen() us. */
+static _Thread_local struct kw_reactor *self;
 
 static int compare_timers(const struct kw_timer *a, const struct kw_timer *b)
 {
