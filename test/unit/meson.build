@@ -13,3 +13,14 @@ foreach name : unit_tests
   )
   test(name, program, timeout: 120)
 endforeach
+
+test(
+  'nvme_perf',
+  executable(
+    'test_nvme_perf',
+    'test_nvme_perf.c',
+    nvme_perf_arithmetic,
+    dependencies: [keelway_dep, cmocka],
+    build_by_default: false,
+  ),
+)
