@@ -45,10 +45,14 @@ done <<<"$listing"
 tidy() {
 	[[ -f $build/build.ninja ]] || die "clang-tidy needs a build in $build; run scripts/setup.sh"
 	quietly ninja -C "$build" build.ninja || return
+	# clang-tidy comes without the sanitizers' headers, and would choke on the rest of gcc's.
+	mkdir -p "$build/lint-include"
+	ln -sfn "$(gcc -print-file-name=include)/sanitizer" "$build/lint-include/sanitizer"
 	export -f quietly
 	# shellcheck disable=SC2016 # The inner shell expands it.
 	printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" bash -c 'quietly "$@"' - \
-		clang-tidy --quiet -p "$build" --extra-arg=-Wno-unknown-warning-option
+		clang-tidy --quiet -p "$build" --extra-arg=-Wno-unknown-warning-option \
+		--extra-arg=-isystem"$build/lint-include"
 }
 
 failed=()
