@@ -1,5 +1,6 @@
 #include "net/net.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
 #include <stdio.h>
@@ -21,6 +22,14 @@ static const char *family_name(int family)
 	return family == AF_INET6 ? "IPv6" : "IPv4";
 }
 
+/* The resolver would take 10.0.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8. */
+static bool is_short_or_octal_ipv4(const char *host)
+{
+	struct in_addr unused;
+
+	return inet_aton(host, &unused) != 0 && inet_pton(AF_INET, host, &unused) != 1;
+}
+
 int kw_address_resolve(union kw_address *address, int family, const char *host, const char *port,
 		       struct kw_error *err)
 {
@@ -37,6 +46,11 @@ int kw_address_resolve(union kw_address *address, int family, const char *host, 
 	if (port && !is_port(port))
 		return kw_fail(err, -EINVAL, "port '%s' is not a number from 0 to 65535", port);
 	snprintf(bare, sizeof(bare), "%.*s", length - 2 * bracketed, host + bracketed);
+	if (is_short_or_octal_ipv4(bare))
+		return kw_fail(err, -EINVAL,
+			       "'%s' is not an %s address: write four decimal numbers, with no "
+			       "leading zeros",
+			       host, family_name(family));
 	/* What cannot be a name is a mistyped literal, and not worth a wait for the resolver. */
 	if (strchr(bare, ':') || bare[strspn(bare, "0123456789.")] == '\0')
 		hints.ai_flags |= AI_NUMERICHOST;
