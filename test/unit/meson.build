@@ -1,6 +1,14 @@
 cmocka = dependency('cmocka', required: false, disabler: true)
 
 unit_tests = [
+  'util',
+  'env',
+  'reactor',
+  'reactor_threads',
+  'buffers',
+  'net',
+  'tcp_pdu',
+  'transport_id',
   'config',
 ]
 
