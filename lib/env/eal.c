@@ -45,11 +45,16 @@ static void *start_eal(void *unused)
 	/* The EAL keeps pointers to its arguments. */
 	static char lcores[32];
 	static char *argv[] = {
-		"keelway",	  lcores,
-		"--no-pci",	  "--no-telemetry",
-		"--iova-mode=va", "--log-level=lib.eal:critical",
-		"--in-memory",	  NULL,
-		NULL,		  NULL,
+		"keelway",
+		lcores,
+		"--no-pci",
+		"--no-telemetry",
+		"--iova-mode=va",
+		"--log-level=lib.eal:critical",
+		"--in-memory",
+		NULL,
+		NULL,
+		NULL,
 	};
 	int argc = 7;
 
@@ -75,7 +80,8 @@ static void start_on_spare_thread(void)
 	int result = kw_thread_start(&thread, "kw_eal", KW_UNPINNED, start_eal, NULL);
 
 	if (result < 0)
-		kw_error_set(&start_error, result, "cannot start a thread: %s", kw_strerror(result));
+		kw_error_set(&start_error, result, "cannot start a thread: %s",
+			     kw_strerror(result));
 	else
 		pthread_join(thread, NULL);
 }

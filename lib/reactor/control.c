@@ -34,7 +34,8 @@ bool kw_control_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms)
 	/* The caller's changes so far may be what another waiter needs. */
 	pthread_cond_broadcast(&changed);
 	while (!done(arg)) {
-		if (pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &deadline) == ETIMEDOUT)
+		if (pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &deadline) ==
+		    ETIMEDOUT)
 			return done(arg);
 	}
 	return true;

@@ -65,7 +65,8 @@ static uint32_t measure(struct kw_pdu_reader *reader, const struct kw_pdu_header
 	uint8_t sender = reader->from_host ? FROM_HOST : FROM_TARGET;
 
 	if (header->type >= KW_COUNT_OF(kinds) || !(kinds[header->type].traits & sender))
-		return BAD_FIELD(reader, type, "the PDU type is unknown, or not this side's to send");
+		return BAD_FIELD(reader, type,
+				 "the PDU type is unknown, or not this side's to send");
 	struct pdu_kind kind = kinds[header->type];
 	uint32_t size = kind.header_length;
 

@@ -81,8 +81,8 @@ int kw_nqn_check(const char *nqn, struct kw_error *err)
 
 	if (problem)
 		return kw_fail(err, -EINVAL,
-			       "'%.256s' is not an NQN, such as nqn.2016-06.io.spdk:cnode1: %s", nqn,
-			       problem);
+			       "'%.256s' is not an NQN, such as nqn.2016-06.io.spdk:cnode1: %s",
+			       nqn, problem);
 	return 0;
 }
 
@@ -120,7 +120,8 @@ static int parse_pair(struct kw_transport_id *id, const char *pair, int length,
 		field[value_length] = '\0';
 		return 0;
 	}
-	kw_log(KW_LOG_WARNING, "skipping the unknown key '%.*s' in a transport ID", key_length, pair);
+	kw_log(KW_LOG_WARNING, "skipping the unknown key '%.*s' in a transport ID", key_length,
+	       pair);
 	return 0;
 }
 
@@ -146,7 +147,8 @@ int kw_adrfam_parse(const char *adrfam, int *family, struct kw_error *err)
 	else if (strcasecmp(adrfam, "IPv6") == 0)
 		*family = AF_INET6;
 	else
-		return kw_fail(err, -EINVAL, "adrfam '%s' is not supported: use IPv4 or IPv6", adrfam);
+		return kw_fail(err, -EINVAL, "adrfam '%s' is not supported: use IPv4 or IPv6",
+			       adrfam);
 	return 0;
 }
 

@@ -15,10 +15,8 @@ static const struct {
 	const char *name;
 	int priority;
 } levels[] = {
-	[KW_LOG_ERROR] = {"ERROR", LOG_ERR},
-	[KW_LOG_WARNING] = {"WARNING", LOG_WARNING},
-	[KW_LOG_NOTICE] = {"NOTICE", LOG_NOTICE},
-	[KW_LOG_INFO] = {"INFO", LOG_INFO},
+	[KW_LOG_ERROR] = {"ERROR", LOG_ERR},	  [KW_LOG_WARNING] = {"WARNING", LOG_WARNING},
+	[KW_LOG_NOTICE] = {"NOTICE", LOG_NOTICE}, [KW_LOG_INFO] = {"INFO", LOG_INFO},
 	[KW_LOG_DEBUG] = {"DEBUG", LOG_DEBUG},
 };
 
