@@ -174,6 +174,9 @@ static int explain(const struct kw_source *source, const char *plain, const json
 	if (json_error_code(error) == json_error_invalid_utf8)
 		return kw_source_fail(source, error->position, err,
 				      "this is not UTF-8; save the file as UTF-8");
+	if (json_error_code(error) == json_error_null_character)
+		return kw_source_fail(source, mistake.token, err,
+				      "this string holds a NUL (\\u0000); remove it");
 	if (check_line_typography(source, plain, &mistake, err) != 0)
 		return -1;
 	if (mistake.inside && check_punctuation(source, plain, &mistake, err) != 0)
