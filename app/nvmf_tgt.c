@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define CONFIGURE_GRACE_SECONDS 2
+#define STOP_DEADLINE_SECONDS 15
 
 static struct kw_tgt_options options;
 static atomic_int exit_status = EXIT_SUCCESS;
@@ -54,6 +55,15 @@ static void *configure(void *arg)
 	return NULL;
 }
 
+/* A device that hangs under the control lock must not keep the process alive. */
+static void give_up_stopping(int signal_number)
+{
+	static const char text[] = "Exiting, because the shutdown is taking too long\n";
+
+	(void)!write(STDERR_FILENO, text, sizeof(text) - 1);
+	_exit(exit_status);
+}
+
 /* Returns at a signal. False if the configuration is still being loaded then. */
 static bool run(const sigset_t *stop_signals)
 {
@@ -69,6 +79,8 @@ static bool run(const sigset_t *stop_signals)
 		return true;
 	}
 	sigwait(stop_signals, &signal_number);
+	signal(SIGALRM, give_up_stopping);
+	alarm(STOP_DEADLINE_SECONDS);
 	if (exit_status == EXIT_SUCCESS)
 		kw_log(KW_LOG_NOTICE, "Shutting down");
 	clock_gettime(CLOCK_REALTIME, &deadline);

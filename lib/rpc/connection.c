@@ -101,7 +101,7 @@ static size_t flush(struct connection *connection)
 	struct bytes *output = &connection->output;
 
 	pthread_mutex_lock(&connection->lock);
-	if (bytes_length(output) > 0) {
+	if (output->data) {
 		ssize_t sent = send(connection->fd, output->data + output->start,
 				    bytes_length(output), MSG_NOSIGNAL);
 
@@ -321,10 +321,11 @@ static void *serve(void *arg)
 	struct connection *connection = arg;
 
 	reading = connection;
-	while (reading) {
+	while (connection->message || read_message(connection)) {
 		if (connection->message)
 			run_next_call(connection);
-		else if (!read_message(connection))
+		/* A call that waited has left the reading to another thread. */
+		if (!reading)
 			break;
 	}
 	drain(connection, 0);

@@ -150,6 +150,8 @@ static json_t *decode_strings(const struct field *field)
 	return decoded;
 }
 
+/* NOLINTBEGIN(misc-no-recursion): it goes only as deep as the descriptions nest. */
+
 static bool is_off(const struct kw_rpc_param *param, json_t *value)
 {
 	json_t *fallback = kw_param_default(param);
@@ -280,6 +282,8 @@ static bool collect_defaults(json_t *defaults, const struct kw_rpc_param *params
 	}
 	return true;
 }
+
+/* NOLINTEND(misc-no-recursion) */
 
 int kw_args_decode(struct kw_args *args, const struct kw_rpc_method *method, json_t *params,
 		   struct kw_error *err)

@@ -49,6 +49,7 @@ static json_t *describe_bound(const struct kw_rpc_param *param, uint64_t bound)
 	return param->type == KW_PARAM_INT ? json_integer((json_int_t)bound) : kw_json_uint(bound);
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): it goes only as deep as the descriptions nest. */
 static json_t *describe_params(const struct kw_rpc_param *params)
 {
 	json_t *list = json_array();

@@ -9,7 +9,7 @@
 #define MAX_METHODS 1024
 #define MAX_ERRNO 4095
 
-static const struct kw_rpc_method *methods[MAX_METHODS];
+static const struct kw_rpc_method *registered[MAX_METHODS];
 static size_t method_count;
 static const char *allowed_names; /* NULL allows all. */
 static bool in_runtime;
@@ -40,7 +40,7 @@ static bool has_word(const char *list, const char *wanted, size_t wanted_length)
 static const struct kw_rpc_method *find_word(const char *name, size_t length)
 {
 	for (size_t i = 0; i < method_count; i++) {
-		const struct kw_rpc_method *method = methods[i];
+		const struct kw_rpc_method *method = registered[i];
 
 		if (has_word(method->name, name, length) ||
 		    has_word(method->aliases, name, length) ||
@@ -57,17 +57,17 @@ const struct kw_rpc_method *kw_rpc_find(const char *name)
 
 const struct kw_rpc_method *kw_rpc_method_at(size_t index)
 {
-	return index < method_count ? methods[index] : NULL;
+	return index < method_count ? registered[index] : NULL;
 }
 
-void kw_rpc_register(const struct kw_rpc_method *added, size_t count)
+void kw_rpc_register(const struct kw_rpc_method *methods, size_t count)
 {
 	for (size_t i = 0; i < count; i++) {
-		if (method_count == MAX_METHODS || kw_rpc_find(added[i].name))
-			kw_log(KW_LOG_ERROR, "RPC method %s is left out: %s", added[i].name,
+		if (method_count == MAX_METHODS || kw_rpc_find(methods[i].name))
+			kw_log(KW_LOG_ERROR, "RPC method %s is left out: %s", methods[i].name,
 			       method_count == MAX_METHODS ? "too many" : "its name is taken");
 		else
-			methods[method_count++] = &added[i];
+			registered[method_count++] = &methods[i];
 	}
 }
 

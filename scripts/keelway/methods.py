@@ -131,6 +131,11 @@ def _add_switch(parser: argparse.ArgumentParser, field: Field, text: str) -> Non
                 if plain
                 else f"Off: {text}",
             )
+    if not negating:
+        flag = hyphenate("--no-" + field.path[-1])
+        group.add_argument(
+            flag, dest=field.name, action="store_const", const=False, help=argparse.SUPPRESS
+        )
 
 
 def _add_field(parser: argparse.ArgumentParser, field: Field) -> None:

@@ -10,6 +10,7 @@ unit_tests = [
   'tcp_pdu',
   'transport_id',
   'config',
+  'rpc',
 ]
 
 foreach name : unit_tests
