@@ -11,6 +11,8 @@
 
 #define MAX_PATH_LENGTH 128
 #define MAX_QUOTED_LENGTH 240
+/* From here on, a double may be the rounding of another whole number. */
+#define FIRST_INEXACT_REAL 0x1p53
 
 /* One value being checked. */
 struct field {
@@ -121,6 +123,23 @@ static json_t *decode_int(const struct field *field)
 	return refuse(field, "must be a whole number from %" PRId64 " to %" PRId64, min, max);
 }
 
+/* Scripts that compute a size often write it as 16384.0 or 1e6. */
+static json_t *decode_number(const struct field *field)
+{
+	double real = json_real_value(field->value);
+	bool is_whole = json_is_real(field->value) && real > -FIRST_INEXACT_REAL &&
+			real < FIRST_INEXACT_REAL && real == (double)(json_int_t)real;
+	struct field number = *field;
+
+	number.value = is_whole ? json_integer((json_int_t)real) : json_incref(field->value);
+
+	json_t *decoded =
+		field->param->type == KW_PARAM_INT ? decode_int(&number) : decode_uint(&number);
+
+	json_decref(number.value);
+	return decoded;
+}
+
 static json_t *decode_uuid(const struct field *field)
 {
 	uuid_t uuid;
@@ -186,9 +205,8 @@ static json_t *decode_by_type(const struct field *field)
 		return json_is_boolean(field->value) ? json_incref(field->value)
 						     : refuse(field, "must be true or false");
 	case KW_PARAM_UINT:
-		return decode_uint(field);
 	case KW_PARAM_INT:
-		return decode_int(field);
+		return decode_number(field);
 	case KW_PARAM_UUID:
 		return decode_uuid(field);
 	case KW_PARAM_STRINGS:

@@ -86,6 +86,7 @@ static void test_accepted_parameters(void **state)
 {
 	static const char *const cases[][2] = {
 		{"{}", "[4294967295,-1,8,false,{}]"},
+		{"{\"count\":1e3,\"node\":2.0}", "[1000,2,8,false,{\"count\":1000,\"node\":2}]"},
 		{"{\"count\":null}", "[4294967295,-1,8,false,{}]"},
 		{"{\"count\":18446744073709551615}",
 		 "[18446744073709551615,-1,8,false,{\"count\":18446744073709551615}]"},
@@ -112,6 +113,7 @@ static void test_refusals_name_field_value_and_remedy(void **state)
 	static const char *const cases[][2] = {
 		{"[1]", "params is [1], but must be an object"},
 		{"{\"count\":-1}", "count is -1, but must be a whole number from 0 to"},
+		{"{\"count\":9007199254740993.0}", "but must be a whole number"},
 		{"{\"count\":1.5}", "count is 1.5, but"},
 		{"{\"count\":\"1\"}", "count is \"1\", but"},
 		{"{\"count\":18446744073709551616}", "count is 18446744073709551616, but"},
