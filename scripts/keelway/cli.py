@@ -146,6 +146,9 @@ def _script_lines() -> Iterator[str]:
 
 def _parse_line(line: str, options: argparse.Namespace) -> argparse.Namespace:
     """A line's own options override those of the command line."""
+    # Pasted from a document, it would become part of a name.
+    if any(config.CURLY_QUOTE.match(word) for word in line.replace("=", " ").split()):
+        raise UsageError(f'rpc.py: error: curly quote; use a straight one ("): {line}')
     try:
         words = shlex.split(line)
     except ValueError as error:

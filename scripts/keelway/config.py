@@ -16,7 +16,8 @@ COMMANDS = {
     "load_subsystem_config": "Apply the saved configuration of one subsystem",
 }
 
-_STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"|(//[^\n]*|/\*.*?\*/)'
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|((?://|#)[^\n]*|/\*.*?\*/)', re.DOTALL)
+CURLY_QUOTE = re.compile("[\u2018\u2019\u201c\u201d\u201e]")
 
 
 def make_parser(command: str) -> argparse.ArgumentParser:
@@ -80,26 +81,53 @@ def _blank_comment(match: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
 
 
+def _explain(error: json.JSONDecodeError) -> json.JSONDecodeError:
+    """Python says what it expected. This finds the usual mistakes behind that."""
+    text, at = error.doc, error.pos
+    before = text[:at].rstrip()
+    # A curly quote that was meant to close a string only trips the parser further along the line.
+    curly = CURLY_QUOTE.search(text, text.rfind("\n", 0, at) + 1, at + 1)
+    if not text.strip():
+        cause = "it is empty, or all comments"
+    elif re.match(r"(\s|;.*\n)*\[ *[A-Za-z]", text):
+        cause = "this is the INI format; give it to nvmf_tgt -c"
+    elif curly:
+        cause, at = 'this is a curly quote; use a straight one (")', curly.start()
+    elif not text[at:].strip():
+        cause = "it ends too early; a closing brace or bracket may be missing"
+    elif text[at] in "}]" and before.endswith(","):
+        cause, at = "trailing comma; remove it", len(before) - 1
+    elif text[at] in "}]" and error.msg.startswith("Expecting ','"):
+        cause = f"unexpected '{text[at]}'; a closing brace or bracket is missing before here"
+    elif text[at] in "{[" and error.msg.startswith("Expecting property"):
+        cause = f"unexpected '{text[at]}'; a closing brace is missing before here"
+    else:
+        cause = error.msg.removesuffix(" at")
+    return json.JSONDecodeError(cause, text, at)
+
+
+def _decode(data: bytes) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending."""
+    return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+
+
 def _read(source: str | None) -> Any:
     name = "The configuration"
     try:
         if source in (None, "-"):
-            text = sys.stdin.buffer.read().decode("utf-8-sig")
+            text = _decode(sys.stdin.buffer.read())
         elif source.lstrip().startswith("{"):
             text = source
         else:
             name = source
-            with open(source, encoding="utf-8-sig") as file:
-                text = file.read()
-        text = re.sub(_STRING_OR_COMMENT, _blank_comment, text, flags=re.DOTALL)
+            with open(source, "rb") as file:
+                text = _decode(file.read())
+        text = _STRING_OR_COMMENT.sub(_blank_comment, text)
         return json.loads(text, object_pairs_hook=_refuse_repeats)
     except json.JSONDecodeError as error:
-        cause = error.msg
-        if error.pos >= len(error.doc.rstrip()):
-            cause = "it ends too early; a closing brace or bracket may be missing"
-        elif error.doc[error.pos] in "“”‘’":
-            cause = 'this is a curly quote; use a straight one (")'
-        raise CommandError(f"{name}, line {error.lineno}, column {error.colno}: {cause}") from None
+        found = _explain(error)
+        place = f"line {found.lineno}, column {found.colno}"
+        raise CommandError(f"{name}, {place}: {found.msg}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise CommandError(f"{name} cannot be read: {error}") from None
 

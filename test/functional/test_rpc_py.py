@@ -198,6 +198,13 @@ def test_a_scripts_line_for_another_target_is_not_run_on_this_one(target, nowher
     assert target.rpc("log_get_level") == "NOTICE"
 
 
+def test_curly_quotes_in_a_script_do_not_become_part_of_a_name(target):
+    result = rpc_py(target.socket_path, script="bdev_null_create “N” 1 512")
+    assert result.returncode == 2
+    assert "curly quote" in result.stderr
+    assert target.rpc("bdev_get_bdevs") == []
+
+
 def test_batch_mode_prints_every_result(target):
     assert output(target, "-b", "log_set_level INFO\nlog_get_level\n") == 'true\n"INFO"\n'
     assert rpc_py(target.socket_path, "-b", "log_set_flag nope\nlog_get_level\n").returncode == 1
@@ -303,12 +310,32 @@ def test_a_bad_configuration_changes_nothing(target):
         ('{"method": "log_get_level", "parms": {}}]}]}', "config[1] must be"),
         ('{"method": "a", "method": "b"}]}]}', "given twice"),
         ("/* x */ {“method”: 1}]}]}", "line 3, column 10: this is a curly quote"),
+        ('{"method”: "a"}]}]}', "line 3, column 9: this is a curly quote"),
         ('{"method": "log_get_level"}]}]\n', "closing brace"),
+        ('{"method": "a"]}]}', "line 3, column 15: unexpected ']'; a closing brace"),
+        ('{"method": "a", {"method": "b"}]}]}', "column 17: unexpected '{'; a closing brace"),
+        ("]}]}", "line 2, column 58: trailing comma"),
     ]:
         result = rpc_py(target.socket_path, "load_config", start + rest)
         assert result.returncode == 1
         assert text in result.stderr
     assert target.rpc("log_get_level") == "NOTICE"
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_load_config_takes_comments_and_other_encodings(target, tmp_path, encoding, newline):
+    text = '# one\n{"subsystem": "bdev", // two\n"config": [{"method": "bdev_null_create",\n'
+    text += '"params": {"name": "a#\xfc", "num_blocks": 8.0, "block_size": 512}}]}'
+    (tmp_path / "conf").write_text(text, encoding, newline=newline)
+    output(target, f"load_subsystem_config -j {tmp_path}/conf")
+    assert [(b["name"], b["num_blocks"]) for b in target.rpc("bdev_get_bdevs")] == [("a#\xfc", 8)]
+
+
+@pytest.mark.parametrize(("text", "cause"), [("; a\n[Null]\nDev a 1", "INI"), ("# a\n", "empty")])
+def test_load_config_names_what_is_not_json(nowhere, text, cause):
+    result = rpc_py(nowhere, "load_config", text)
+    assert result.returncode == 1
+    assert cause in result.stderr
 
 
 def test_calls_whose_state_has_passed_are_skipped_with_a_notice(target):
