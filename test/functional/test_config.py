@@ -201,6 +201,7 @@ def test_what_a_stock_spdk_saves_loads(start_target, tmp_path):
     assert options | {"impl_name": "ssl"} == stock_tuning()["sock"][2]["params"]
 
 
+@pytest.mark.sanitize
 def test_saving_and_loading_is_a_fixed_point(start_target, tmp_path):
     remote = start_target()
     remote.rpc("bdev_malloc_create", name="Far", num_blocks=256, block_size=512)
@@ -259,6 +260,7 @@ def test_only_listed_subsystems_can_be_saved(target):
     assert error.value.code == -32602
 
 
+@pytest.mark.sanitize
 def test_every_ini_section_is_translated(start_target, tmp_path):
     port, namespace_id = free_port(), str(uuid.uuid4())
     # The sections are in the opposite order to that in which they are needed.
@@ -414,6 +416,7 @@ def test_what_is_passed_over_is_logged(start_target, tmp_path):
     assert "line 6: ignoring dsa_scan_accel_module" in target.log()
 
 
+@pytest.mark.sanitize
 def test_ignoring_errors_makes_the_other_calls(start_target, tmp_path):
     bad = [call("bdev_unheard_of"), null_disk("b", colour=1), call("bdev_null_delete", name="x")]
     text = as_json(bdev=[null_disk("a"), *bad, null_disk("c")])
@@ -423,6 +426,7 @@ def test_ignoring_errors_makes_the_other_calls(start_target, tmp_path):
     assert target.log().count("carrying on") == len(bad)
 
 
+@pytest.mark.sanitize
 def test_wait_for_rpc_holds_back_the_second_pass(start_target, tmp_path):
     early = call("sock_impl_set_options", impl_name="posix", recv_buf_size=12345)
     text = as_json(bdev=[call("framework_wait_init"), null_disk("a")], sock=[early])

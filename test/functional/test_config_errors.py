@@ -74,6 +74,7 @@ SYNTAX = {
 }
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize(("content", "line", "column", "cause"), SYNTAX.values(), ids=SYNTAX)
 def test_a_mistake_is_given_line_column_and_cause(tmp_path, content, line, column, cause):
     path = write(tmp_path, content)
@@ -120,6 +121,7 @@ def test_a_bad_call_is_named_before_any_other_is_made(tmp_path, subsystem, bad_c
     assert "absent" not in log
 
 
+@pytest.mark.sanitize
 def test_a_call_that_fails_is_named_by_its_line(tmp_path):
     comments = '/* "[{,\n */ // }\n'
     calls = [null_disk('a,"]} //'), null_disk("Twin"), null_disk("Twin", num_blocks=77)]
