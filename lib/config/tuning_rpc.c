@@ -5,9 +5,6 @@
 #include <string.h>
 
 /* clang-format off */
-#define IGNORED(name, type, cli, help) {name, KW_PARAM_##type, cli, help, .use = KW_PARAM_IGNORED}
-#define LACKING(name, type, cli, help) \
-	{name, KW_PARAM_##type, cli, help, .use = KW_PARAM_UNSUPPORTED}
 #define SOCKET_LAYER(names, how) \
 	{"impl_name", KW_PARAM_STRING, "-i --impl", "Socket layer", .required = true, \
 	 .choices = (names), .use = (how)}
@@ -18,17 +15,17 @@ static const char *const socket_layers[] = {"posix", "ssl", "uring"};
 static const struct kw_rpc_param scheduler_params[] = {
 	{"name", KW_PARAM_STRING, "#1", "Scheduler", .required = true,
 	 .choices = "static dynamic gscheduler", .use = KW_PARAM_IGNORED},
-	IGNORED("period", UINT, "-p", "Microseconds between rebalancing"),
-	IGNORED("load_limit", UINT, NULL, "Load at which a thread counts as busy"),
-	IGNORED("core_limit", UINT, NULL, "Load at which a core counts as full"),
-	IGNORED("core_busy", UINT, NULL, "Load at which threads leave a core"),
-	IGNORED("mappings", STRING, NULL, "Cores for named threads"),
+	KW_IGNORED("period", UINT, "-p", "Microseconds between rebalancing"),
+	KW_IGNORED("load_limit", UINT, NULL, "Load at which a thread counts as busy"),
+	KW_IGNORED("core_limit", UINT, NULL, "Load at which a core counts as full"),
+	KW_IGNORED("core_busy", UINT, NULL, "Load at which threads leave a core"),
+	KW_IGNORED("mappings", STRING, NULL, "Cores for named threads"),
 	{0},
 };
 
 static const struct kw_rpc_param scheduler_options_params[] = {
-	IGNORED("scheduling_core", UINT, "-s", "Core that runs the scheduler"),
-	IGNORED("isolated_core_mask", STRING, "-i", "Cores that the scheduler leaves alone"),
+	KW_IGNORED("scheduling_core", UINT, "-s", "Core that runs the scheduler"),
+	KW_IGNORED("isolated_core_mask", STRING, "-i", "Cores that the scheduler leaves alone"),
 	{0},
 };
 
@@ -45,107 +42,107 @@ static const struct kw_rpc_param get_socket_params[] = {
 
 static const struct kw_rpc_param set_socket_params[] = {
 	SOCKET_LAYER("posix ssl uring", KW_PARAM_USED),
-	IGNORED("recv_buf_size", UINT, "-r", "Receive buffer, in bytes"),
-	IGNORED("send_buf_size", UINT, "-s", "Send buffer, in bytes"),
-	IGNORED("enable_recv_pipe", BOOL,
-		"--recv-pipe --enable-recv-pipe !--no-recv-pipe !--disable-recv-pipe",
-		"Buffer small reads"),
-	IGNORED("enable_quickack", BOOL,
-		"--quickack --enable-quickack !--no-quickack !--disable-quickack",
-		"Acknowledge at once"),
-	IGNORED("enable_placement_id", UINT, "-p", "How connections are grouped on cores"),
-	IGNORED("enable_zerocopy_send_server", BOOL,
-		"--zerocopy-send-server --enable-zerocopy-send-server "
-		"!--no-zerocopy-send-server !--disable-zerocopy-send-server",
-		"Zero-copy sends on accepted connections"),
-	IGNORED("enable_zerocopy_send_client", BOOL,
-		"--zerocopy-send-client --enable-zerocopy-send-client "
-		"!--no-zerocopy-send-client !--disable-zerocopy-send-client",
-		"Zero-copy sends on outgoing connections"),
-	IGNORED("zerocopy_threshold", UINT, NULL, "Smallest zero-copy send, in bytes"),
-	IGNORED("tls_version", UINT, NULL, "TLS version, where TLS is used"),
-	IGNORED("enable_ktls", BOOL, "--ktls --enable-ktls !--no-ktls !--disable-ktls",
-		"Kernel TLS, where TLS is used"),
+	KW_IGNORED("recv_buf_size", UINT, "-r", "Receive buffer, in bytes"),
+	KW_IGNORED("send_buf_size", UINT, "-s", "Send buffer, in bytes"),
+	KW_IGNORED("enable_recv_pipe", BOOL,
+		   "--recv-pipe --enable-recv-pipe !--no-recv-pipe !--disable-recv-pipe",
+		   "Buffer small reads"),
+	KW_IGNORED("enable_quickack", BOOL,
+		   "--quickack --enable-quickack !--no-quickack !--disable-quickack",
+		   "Acknowledge at once"),
+	KW_IGNORED("enable_placement_id", UINT, "-p", "How connections are grouped on cores"),
+	KW_IGNORED("enable_zerocopy_send_server", BOOL,
+		   "--zerocopy-send-server --enable-zerocopy-send-server "
+		   "!--no-zerocopy-send-server !--disable-zerocopy-send-server",
+		   "Zero-copy sends on accepted connections"),
+	KW_IGNORED("enable_zerocopy_send_client", BOOL,
+		   "--zerocopy-send-client --enable-zerocopy-send-client "
+		   "!--no-zerocopy-send-client !--disable-zerocopy-send-client",
+		   "Zero-copy sends on outgoing connections"),
+	KW_IGNORED("zerocopy_threshold", UINT, NULL, "Smallest zero-copy send, in bytes"),
+	KW_IGNORED("tls_version", UINT, NULL, "TLS version, where TLS is used"),
+	KW_IGNORED("enable_ktls", BOOL, "--ktls --enable-ktls !--no-ktls !--disable-ktls",
+		   "Kernel TLS, where TLS is used"),
 	{0},
 };
 
 static const struct kw_rpc_param iobuf_params[] = {
-	IGNORED("small_pool_count", UINT, NULL, "Number of small buffers"),
-	IGNORED("large_pool_count", UINT, NULL, "Number of large buffers"),
-	IGNORED("small_bufsize", UINT, NULL, "Size of a small buffer"),
-	IGNORED("large_bufsize", UINT, NULL, "Size of a large buffer"),
-	IGNORED("enable_numa", BOOL, NULL, "A pool for each NUMA node"),
+	KW_IGNORED("small_pool_count", UINT, NULL, "Number of small buffers"),
+	KW_IGNORED("large_pool_count", UINT, NULL, "Number of large buffers"),
+	KW_IGNORED("small_bufsize", UINT, NULL, "Size of a small buffer"),
+	KW_IGNORED("large_bufsize", UINT, NULL, "Size of a large buffer"),
+	KW_IGNORED("enable_numa", BOOL, NULL, "A pool for each NUMA node"),
 	{0},
 };
 
 static const struct kw_rpc_param accel_params[] = {
-	IGNORED("small_cache_size", UINT, NULL, "Small buffers cached by a thread"),
-	IGNORED("large_cache_size", UINT, NULL, "Large buffers cached by a thread"),
-	IGNORED("task_count", UINT, NULL, "Tasks for each thread"),
-	IGNORED("sequence_count", UINT, NULL, "Sequences for each thread"),
-	IGNORED("buf_count", UINT, NULL, "Buffer descriptors for each thread"),
+	KW_IGNORED("small_cache_size", UINT, NULL, "Small buffers cached by a thread"),
+	KW_IGNORED("large_cache_size", UINT, NULL, "Large buffers cached by a thread"),
+	KW_IGNORED("task_count", UINT, NULL, "Tasks for each thread"),
+	KW_IGNORED("sequence_count", UINT, NULL, "Sequences for each thread"),
+	KW_IGNORED("buf_count", UINT, NULL, "Buffer descriptors for each thread"),
 	{0},
 };
 
 static const struct kw_rpc_param bdev_params[] = {
-	IGNORED("bdev_io_pool_size", UINT, "-p", "Number of I/O structures"),
-	IGNORED("bdev_io_cache_size", UINT, "-c", "I/O structures cached by a thread"),
-	IGNORED("bdev_auto_examine", BOOL,
-		"-e --auto-examine --enable-auto-examine !-d !--no-auto-examine "
-		"!--disable-auto-examine",
-		"Look for partitions and volumes on new bdevs"),
-	IGNORED("iobuf_small_cache_size", UINT, NULL, "Small buffers cached by a thread"),
-	IGNORED("iobuf_large_cache_size", UINT, NULL, "Large buffers cached by a thread"),
-	IGNORED("small_buf_pool_size", UINT, NULL, "Number of small buffers"),
-	IGNORED("large_buf_pool_size", UINT, NULL, "Number of large buffers"),
+	KW_IGNORED("bdev_io_pool_size", UINT, "-p", "Number of I/O structures"),
+	KW_IGNORED("bdev_io_cache_size", UINT, "-c", "I/O structures cached by a thread"),
+	KW_IGNORED("bdev_auto_examine", BOOL,
+		   "-e --auto-examine --enable-auto-examine !-d !--no-auto-examine "
+		   "!--disable-auto-examine",
+		   "Look for partitions and volumes on new bdevs"),
+	KW_IGNORED("iobuf_small_cache_size", UINT, NULL, "Small buffers cached by a thread"),
+	KW_IGNORED("iobuf_large_cache_size", UINT, NULL, "Large buffers cached by a thread"),
+	KW_IGNORED("small_buf_pool_size", UINT, NULL, "Number of small buffers"),
+	KW_IGNORED("large_buf_pool_size", UINT, NULL, "Number of large buffers"),
 	{0},
 };
 
 static const struct kw_rpc_param raid_params[] = {
-	IGNORED("process_window_size_kb", UINT, "-w", "Size of a rebuild step"),
-	IGNORED("process_max_bandwidth_mb_sec", UINT, "-b", "Limit on a rebuild's speed"),
+	KW_IGNORED("process_window_size_kb", UINT, "-w", "Size of a rebuild step"),
+	KW_IGNORED("process_max_bandwidth_mb_sec", UINT, "-b", "Limit on a rebuild's speed"),
 	{0},
 };
 
 static const struct kw_rpc_param iscsi_bdev_params[] = {
-	IGNORED("timeout_sec", UINT, "-t", "Command time-out"),
+	KW_IGNORED("timeout_sec", UINT, "-t", "Command time-out"),
 	{0},
 };
 
 static const struct kw_rpc_param iscsi_params[] = {
-	LACKING("auth_file", STRING, "-f", "File of CHAP secrets"),
-	LACKING("require_chap", BOOL, "-r", "Require CHAP for discovery"),
-	LACKING("mutual_chap", BOOL, "-m", "Require mutual CHAP for discovery"),
-	LACKING("chap_group", UINT, "-g", "Secrets for discovery"),
-	IGNORED("disable_chap", BOOL, "-d", "Never use CHAP for discovery"),
-	IGNORED("node_base", STRING, "-b", "Prefix of target names"),
-	IGNORED("nop_timeout", UINT, "-o", "Seconds to wait for a ping's answer"),
-	IGNORED("nop_in_interval", UINT, "-n", "Seconds between pings"),
-	IGNORED("max_sessions", UINT, "-a", "Limit on sessions"),
-	IGNORED("max_queue_depth", UINT, "-q", "Limit on a session's commands"),
-	IGNORED("max_connections_per_session", UINT, "-c", "Limit on a session's connections"),
-	IGNORED("default_time2wait", UINT, "-w", "DefaultTime2Wait"),
-	IGNORED("default_time2retain", UINT, "-v", "DefaultTime2Retain"),
-	IGNORED("first_burst_length", UINT, "-s", "FirstBurstLength"),
-	IGNORED("immediate_data", BOOL, "-i", "ImmediateData"),
-	IGNORED("error_recovery_level", UINT, "-l", "ErrorRecoveryLevel"),
-	IGNORED("allow_duplicated_isid", BOOL, "-p", "Let sessions share an ISID"),
-	IGNORED("max_large_datain_per_connection", UINT, "-x", "Limit on large reads"),
-	IGNORED("max_r2t_per_connection", UINT, "-k", "Limit on open R2Ts"),
-	IGNORED("pdu_pool_size", UINT, "-u", "Number of PDU structures"),
-	IGNORED("immediate_data_pool_size", UINT, "-j", "Number of immediate data buffers"),
-	IGNORED("data_out_pool_size", UINT, "-z", "Number of Data-Out buffers"),
+	KW_LACKING("auth_file", STRING, "-f", "File of CHAP secrets"),
+	KW_LACKING("require_chap", BOOL, "-r", "Require CHAP for discovery"),
+	KW_LACKING("mutual_chap", BOOL, "-m", "Require mutual CHAP for discovery"),
+	KW_LACKING("chap_group", UINT, "-g", "Secrets for discovery"),
+	KW_IGNORED("disable_chap", BOOL, "-d", "Never use CHAP for discovery"),
+	KW_IGNORED("node_base", STRING, "-b", "Prefix of target names"),
+	KW_IGNORED("nop_timeout", UINT, "-o", "Seconds to wait for a ping's answer"),
+	KW_IGNORED("nop_in_interval", UINT, "-n", "Seconds between pings"),
+	KW_IGNORED("max_sessions", UINT, "-a", "Limit on sessions"),
+	KW_IGNORED("max_queue_depth", UINT, "-q", "Limit on a session's commands"),
+	KW_IGNORED("max_connections_per_session", UINT, "-c", "Limit on a session's connections"),
+	KW_IGNORED("default_time2wait", UINT, "-w", "DefaultTime2Wait"),
+	KW_IGNORED("default_time2retain", UINT, "-v", "DefaultTime2Retain"),
+	KW_IGNORED("first_burst_length", UINT, "-s", "FirstBurstLength"),
+	KW_IGNORED("immediate_data", BOOL, "-i", "ImmediateData"),
+	KW_IGNORED("error_recovery_level", UINT, "-l", "ErrorRecoveryLevel"),
+	KW_IGNORED("allow_duplicated_isid", BOOL, "-p", "Let sessions share an ISID"),
+	KW_IGNORED("max_large_datain_per_connection", UINT, "-x", "Limit on large reads"),
+	KW_IGNORED("max_r2t_per_connection", UINT, "-k", "Limit on open R2Ts"),
+	KW_IGNORED("pdu_pool_size", UINT, "-u", "Number of PDU structures"),
+	KW_IGNORED("immediate_data_pool_size", UINT, "-j", "Number of immediate data buffers"),
+	KW_IGNORED("data_out_pool_size", UINT, "-z", "Number of Data-Out buffers"),
 	{0},
 };
 
 static const struct kw_rpc_param fsdev_params[] = {
-	IGNORED("fsdev_io_pool_size", UINT, "#1", "Number of I/O structures"),
-	IGNORED("fsdev_io_cache_size", UINT, "#2", "I/O structures cached by a thread"),
+	KW_IGNORED("fsdev_io_pool_size", UINT, "#1", "Number of I/O structures"),
+	KW_IGNORED("fsdev_io_cache_size", UINT, "#2", "I/O structures cached by a thread"),
 	{0},
 };
 
 static const struct kw_rpc_param keyring_params[] = {
-	LACKING("enable", BOOL, "-e", "Take keys from the kernel's keyring"),
+	KW_LACKING("enable", BOOL, "-e", "Take keys from the kernel's keyring"),
 	{0},
 };
 

@@ -68,6 +68,13 @@ struct kw_rpc_param {
 	enum kw_param_use use;
 };
 
+/* clang-format off */
+#define KW_IGNORED(name, type, cli, help) \
+	{name, KW_PARAM_##type, cli, help, .use = KW_PARAM_IGNORED}
+#define KW_LACKING(name, type, cli, help) \
+	{name, KW_PARAM_##type, cli, help, .use = KW_PARAM_UNSUPPORTED}
+/* clang-format on */
+
 /* A method's parameters, already checked against its description. */
 struct kw_args;
 
