@@ -1,0 +1,283 @@
+/* The attached controllers: their names, and their life from attach to shutdown. */
+#include "bdev/nvme/module.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Each step of a reconnect has its own time-out, so this is only a backstop. */
+#define RESET_TIMEOUT_MS 600000
+
+/* A name is taken from the start of its attach. */
+static TAILQ_HEAD(, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+/* Includes those that are removed, but still in use or shutting down. */
+static unsigned int live_count;
+
+struct kw_controller *kw_controller_next(const struct kw_controller *controller)
+{
+	struct kw_controller *next =
+		controller ? TAILQ_NEXT(controller, link) : TAILQ_FIRST(&controllers);
+
+	while (next && !next->path.ctrlr)
+		next = TAILQ_NEXT(next, link);
+	return next;
+}
+
+bool kw_controllers_exist(void)
+{
+	return !TAILQ_EMPTY(&controllers);
+}
+
+static struct kw_controller *owner_of(const char *name)
+{
+	struct kw_controller *controller;
+
+	TAILQ_FOREACH(controller, &controllers, link) {
+		if (strcmp(controller->name, name) == 0)
+			break;
+	}
+	return controller;
+}
+
+struct kw_controller *kw_controller_find(const char *name, struct kw_error *err)
+{
+	struct kw_controller *controller = owner_of(name);
+
+	if (controller && controller->path.ctrlr)
+		return controller;
+	kw_error_set(err, -ENODEV,
+		     "no NVMe controller is named '%s'; bdev_nvme_get_controllers lists them",
+		     name);
+	return NULL;
+}
+
+void kw_controller_release(struct kw_controller *controller)
+{
+	if (--controller->references > 0)
+		return;
+	if (controller->path.ctrlr)
+		kw_nvme_release(controller->path.ctrlr);
+	pthread_mutex_destroy(&controller->path.lanes_lock);
+	free(controller);
+	live_count--;
+}
+
+static void detached(struct kw_task *task)
+{
+	kw_controller_release(KW_CONTAINER_OF(task, struct kw_controller, detached));
+}
+
+static void unpublish(struct kw_controller *controller)
+{
+	if (!controller->removed)
+		TAILQ_REMOVE(&controllers, controller, link);
+	controller->removed = true;
+	kw_record_drop(controller->record);
+	controller->record = NULL;
+}
+
+/* The name's reference passes to the detach. */
+static void remove_controller(struct kw_controller *controller)
+{
+	unpublish(controller);
+	kw_nvme_disks_remove(controller);
+	kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
+}
+
+static struct kw_nvme_ctrlr_info info_of(const struct kw_controller *controller)
+{
+	struct kw_nvme_ctrlr_info info;
+
+	kw_nvme_describe(controller->path.ctrlr, &info);
+	return info;
+}
+
+/* One that was given up keeps its name and its record: it is still wanted at the next start. */
+static void follow_changes(void *context)
+{
+	struct kw_controller *controller = context;
+	struct kw_error err;
+
+	if (!controller->path.ctrlr)
+		return;
+	enum kw_nvme_state state = info_of(controller).state;
+
+	if (state == KW_NVME_GONE)
+		kw_nvme_disks_remove(controller);
+	else if (state == KW_NVME_LIVE && kw_nvme_disks_update(controller, &err) < 0)
+		kw_log(KW_LOG_ERROR, "%s", err.message);
+}
+
+/* Attaching */
+
+static int check_name_is_free(const char *name, const struct kw_transport_id *id,
+			      struct kw_error *err)
+{
+	const struct kw_controller *owner = owner_of(name);
+
+	if (!owner)
+		return 0;
+	if (!owner->path.ctrlr)
+		return kw_fail(err, -EALREADY, "controller '%s' is being attached already", name);
+	struct kw_nvme_ctrlr_info info = info_of(owner);
+
+	if (info.state == KW_NVME_GONE)
+		return kw_fail(
+			err, -EALREADY,
+			"controller '%s' has failed but is still configured; detach it first",
+			name);
+	if (strcmp(id->subnqn, info.id.subnqn) != 0 ||
+	    (id->hostnqn[0] && strcmp(id->hostnqn, info.id.hostnqn) != 0))
+		return kw_fail(err, -EINVAL,
+			       "name '%s' is taken by a controller with subnqn %s and hostnqn %s; "
+			       "choose another",
+			       name, info.id.subnqn, info.id.hostnqn);
+	return kw_fail(
+		err, -EALREADY,
+		"controller '%s' already exists, at %s port %s, and Keelway does not support "
+		"multipath; detach it first",
+		name, info.id.traddr, info.id.trsvcid);
+}
+
+static struct kw_controller *take_name(const char *name, struct kw_error *err)
+{
+	struct kw_controller *controller = calloc(1, sizeof(*controller));
+
+	if (!controller) {
+		kw_error_set(err, -ENOMEM, "no memory for controller '%s'", name);
+		return NULL;
+	}
+	snprintf(controller->name, sizeof(controller->name), "%s", name);
+	pthread_mutex_init(&controller->path.lanes_lock, NULL);
+	TAILQ_INIT(&controller->disks);
+	controller->references = 1;
+	controller->detached.run = detached;
+	TAILQ_INSERT_TAIL(&controllers, controller, link);
+	live_count++;
+	return controller;
+}
+
+static int make_disks(struct kw_controller *controller, struct kw_error *err)
+{
+	struct kw_nvme_ctrlr_info info = info_of(controller);
+
+	if (controller->removed)
+		return kw_fail(err, -ESHUTDOWN, "the program is shutting down");
+	if (info.io_queues == 0)
+		return kw_fail(err, -EINVAL,
+			       "subnqn %s is a discovery service, which has no disks; name one of "
+			       "the subsystems that it lists",
+			       info.id.subnqn);
+	return kw_nvme_disks_update(controller, err);
+}
+
+struct kw_controller *kw_controller_attach(const char *name, const struct kw_nvme_options *options,
+					   struct kw_error *err)
+{
+	if (check_name_is_free(name, &options->id, err) < 0)
+		return NULL;
+	struct kw_controller *controller = take_name(name, err);
+	struct kw_nvme_options own = *options;
+
+	if (!controller)
+		return NULL;
+	own.changed = follow_changes;
+	own.context = controller;
+	kw_rpc_begin_wait();
+	struct kw_nvme_ctrlr *ctrlr = kw_nvme_attach(&own, err);
+
+	kw_rpc_end_wait();
+	if (!ctrlr) {
+		unpublish(controller);
+		kw_controller_release(controller);
+		return NULL;
+	}
+	controller->path.ctrlr = ctrlr;
+	if (make_disks(controller, err) == 0)
+		return controller;
+	remove_controller(controller);
+	return NULL;
+}
+
+/* Detaching and resetting */
+
+static bool is_unused(void *controller)
+{
+	return ((struct kw_controller *)controller)->references == 1;
+}
+
+void kw_controller_detach(struct kw_controller *controller)
+{
+	controller->references++;
+	remove_controller(controller);
+	if (!kw_rpc_wait(is_unused, controller, KW_DRAIN_TIMEOUT_MS))
+		kw_log(KW_LOG_WARNING, "controller '%s' is detached, but its bdevs are still open",
+		       controller->name);
+	kw_controller_release(controller);
+}
+
+struct reset {
+	const struct kw_controller *controller;
+	uint32_t attempts_before;
+	struct kw_nvme_ctrlr_info info;
+};
+
+static bool has_tried(void *arg)
+{
+	struct reset *reset = arg;
+
+	reset->info = info_of(reset->controller);
+	return reset->info.attempts != reset->attempts_before || reset->info.state == KW_NVME_GONE;
+}
+
+int kw_controller_reset(struct kw_controller *controller, struct kw_error *err)
+{
+	struct reset reset = {.controller = controller,
+			      .attempts_before = info_of(controller).attempts};
+	int result = 0;
+
+	controller->references++;
+	kw_nvme_reset(controller->path.ctrlr);
+	bool tried = kw_rpc_wait(has_tried, &reset, RESET_TIMEOUT_MS);
+
+	if (reset.info.state == KW_NVME_GONE)
+		result = kw_fail(err, -ENXIO,
+				 "controller '%s' was given up or detached; detach it, and attach "
+				 "it again",
+				 controller->name);
+	else if (!tried || reset.info.state != KW_NVME_LIVE)
+		result = kw_fail(err, -EIO, "controller '%s' has not reconnected, and tries on: %s",
+				 controller->name, reset.info.failure);
+	kw_controller_release(controller);
+	return result;
+}
+
+/* Shutdown */
+
+static void stop(void)
+{
+	struct kw_controller *controller;
+	struct kw_controller *next;
+
+	TAILQ_FOREACH_SAFE(controller, &controllers, link, next) {
+		kw_nvme_disks_forget(controller);
+		/* An attach that is under way cleans up for itself. */
+		if (controller->path.ctrlr)
+			remove_controller(controller);
+		else
+			unpublish(controller);
+	}
+}
+
+static bool has_stopped(void)
+{
+	return live_count == 0;
+}
+
+__attribute__((constructor)) static void register_module(void)
+{
+	static struct kw_bdev_module module = {.stop = stop, .has_stopped = has_stopped};
+
+	kw_bdev_module_register(&module);
+}
