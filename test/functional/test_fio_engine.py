@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import os
 import re
 import select
 import shutil
@@ -293,11 +294,15 @@ def test_client_and_server(watched, tmp_path):
 
 
 @pytest.mark.sanitize
-def test_failed_read_fails_the_job(disk):
+def test_failed_read_fails_the_job(disk, tmp_path_factory):
     path, config = disk
-    jobs = {"a": {"filename": "File", "iodepth": 8, "exec_prerun": f"truncate -s 64k {path}"}}
+    server = tmp_path_factory.mktemp("rpc") / "s"
+    jobs = {"a": {"filename": "File", **ENDLESS, "rw": "read"}}
 
-    fio = run_fio(config, jobs)
+    with start_fio(config, jobs, spdk_rpc_listen_addr=server) as fio:
+        wait_for_reads(fio, lambda: rpc(server, "bdev_get_iostat"))
+        os.truncate(path, MIB // 2)
+        fio.wait()
 
     assert fio.status != 0
     assert fio.jobs[0]["error"] == errno.EIO

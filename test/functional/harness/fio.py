@@ -12,6 +12,7 @@ from . import sanitizers
 from .paths import BUILD
 
 ENGINE = BUILD / "fio_plugin/keelway_bdev.so"
+SUPPRESSIONS = Path(__file__).with_name("fio.supp")
 TIMEOUT_S = 90
 
 
@@ -59,7 +60,12 @@ def environment(preload_engine=False):
     preload = [*sanitizers.runtimes(), *([str(ENGINE)] if preload_engine else [])]
     if preload:
         env["LD_PRELOAD"] = " ".join(preload)
-    for name, options in {"ASAN_OPTIONS": "detect_leaks=0"}.items():
+    extra = {
+        "ASAN_OPTIONS": "detect_leaks=0",
+        # fio prints from its signal handlers.
+        "TSAN_OPTIONS": f"report_signal_unsafe=0:suppressions='{SUPPRESSIONS}'",
+    }
+    for name, options in extra.items():
         env[name] = f"{env.get(name, '')}:{options}"
     return env
 
