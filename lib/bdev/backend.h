@@ -33,8 +33,8 @@ struct kw_bdev_ops {
 	/* The channel is closing and gets no more I/O: complete what is parked, here or soon. */
 	void (*cancel)(struct kw_bdev_channel *channel);
 	/*
-	 * The channel has drained. Release its context, and kw_defer() `closed` on this reactor, from
-	 * here or later. The reactor may leave as soon as that has run.
+	 * The channel has drained. Release its context, and kw_defer() `closed` on this reactor,
+	 * from here or later. The reactor may leave as soon as that has run.
 	 */
 	void (*close_channel)(struct kw_bdev_channel *channel, struct kw_task *closed);
 	/* If `info.can_lend`: see kw_bdev_borrow(). */
@@ -123,6 +123,9 @@ extern const struct kw_rpc_param kw_bdev_name_params[];
 
 /* KW_BUFFER_MAX bytes of zeros, page-aligned. */
 void *kw_bdev_zeros(void);
+
+/* Any thread. True once a removal has stopped waiting: start nothing more on the storage. */
+bool kw_bdev_is_fenced(const struct kw_bdev *bdev);
 
 /* On the channel's reactor */
 

@@ -16,7 +16,8 @@ enum kw_io_type {
 	KW_IO_WRITE,
 	KW_IO_FLUSH, /* Of the whole device. Always accepted. */
 	KW_IO_UNMAP,
-	KW_IO_WRITE_ZEROES, /* Always accepted: the layer writes zeros for a back end that cannot. */
+	KW_IO_WRITE_ZEROES, /* Always accepted: the layer writes zeros for a back end that cannot.
+			     */
 };
 
 /* Fixed for the life of the bdev, but for its size. Any thread may read it. */

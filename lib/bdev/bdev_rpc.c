@@ -69,10 +69,22 @@ json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *
 static json_t *describe_io_types(const struct kw_bdev *bdev)
 {
 	static const char *const lacking[] = {
-		"reset",	   "nvme_admin",  "nvme_io",	 "nvme_io_md",
-		"nvme_iov_md",	   "nvme_nssr",	  "zcopy",	 "get_zone_info",
-		"zone_management", "zone_append", "compare",	 "compare_and_write",
-		"abort",	   "seek_hole",	  "seek_data",	 "copy",
+		"reset",
+		"nvme_admin",
+		"nvme_io",
+		"nvme_io_md",
+		"nvme_iov_md",
+		"nvme_nssr",
+		"zcopy",
+		"get_zone_info",
+		"zone_management",
+		"zone_append",
+		"compare",
+		"compare_and_write",
+		"abort",
+		"seek_hole",
+		"seek_data",
+		"copy",
 		"write_uncorrectable",
 	};
 	bool writable = !bdev->info.read_only;

@@ -158,10 +158,9 @@ static void count_latency(struct kw_kind_stats *stats, uint64_t start_ticks)
 
 /* I/O */
 
-static inline bool takes_io(const struct kw_channel *channel)
+bool kw_bdev_is_fenced(const struct kw_bdev *bdev)
 {
-	return !channel->closing &&
-	       !atomic_load_explicit(&channel->public.bdev->state->fenced, memory_order_relaxed);
+	return kw_state_is_fenced(bdev->state);
 }
 
 /* The status of an I/O that the back end need not see, or KW_STATUS_PENDING. */
@@ -170,7 +169,7 @@ static inline kw_status screen(const struct kw_channel *channel, const struct kw
 	const struct kw_bdev *bdev = channel->public.bdev;
 	uint64_t size = atomic_load_explicit(&bdev->info.block_count, memory_order_relaxed);
 
-	if (kw_unlikely(!takes_io(channel)))
+	if (kw_unlikely(!kw_channel_takes_io(channel)))
 		return KW_STATUS_CANCELLED;
 	if (io->type == KW_IO_FLUSH)
 		return bdev->limits.no_flush ? NVME_SC_SUCCESS : KW_STATUS_PENDING;
@@ -225,7 +224,7 @@ void kw_bdev_complete(struct kw_io *io, kw_status status)
 const void *kw_bdev_borrow(struct kw_bdev_channel *channel, uint64_t offset_blocks,
 			   uint32_t block_count)
 {
-	if (kw_unlikely(!takes_io(kw_channel_of(channel))))
+	if (kw_unlikely(!kw_channel_takes_io(kw_channel_of(channel))))
 		return NULL;
 	return channel->bdev->ops->borrow(channel->bdev, offset_blocks, block_count);
 }

@@ -82,6 +82,16 @@ static inline struct kw_channel *kw_channel_of(struct kw_bdev_channel *channel)
 	return KW_CONTAINER_OF(channel, struct kw_channel, public);
 }
 
+static inline bool kw_state_is_fenced(const struct kw_bdev_state *state)
+{
+	return atomic_load_explicit(&state->fenced, memory_order_relaxed);
+}
+
+static inline bool kw_channel_takes_io(const struct kw_channel *channel)
+{
+	return !channel->closing && !kw_state_is_fenced(channel->public.bdev->state);
+}
+
 /* registry.c */
 
 /* For RPC handlers: unregisters, and waits a bounded time for the users to let go. */

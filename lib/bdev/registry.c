@@ -101,7 +101,8 @@ static int check_name(const char *name, struct kw_error *err)
 	for (size_t i = 0; i < length; i++) {
 		if (iscntrl((unsigned char)name[i]))
 			return kw_fail(err, -EINVAL,
-				       "name has a control character at byte %zu; remove it", i + 1);
+				       "name has a control character at byte %zu; remove it",
+				       i + 1);
 	}
 	if (find_by_text(name))
 		return kw_fail(err, -EEXIST,
@@ -111,24 +112,29 @@ static int check_name(const char *name, struct kw_error *err)
 
 static int check_uuid(const struct kw_bdev *bdev, struct kw_error *err)
 {
-	const struct kw_bdev *owner = find_by_uuid(bdev);
 	char text[UUID_STR_LEN];
+
+	uuid_unparse_lower(bdev->info.uuid, text);
+
+	/* As a name too, or a call that gave this UUID would act on the other bdev. */
+	const struct kw_bdev *owner = uuid_is_null(bdev->info.uuid) ? NULL : find_by_text(text);
 
 	if (!owner)
 		return 0;
-	uuid_unparse_lower(bdev->info.uuid, text);
-	return kw_fail(err, -EEXIST,
-		       "uuid %s belongs to bdev '%s', which may be the same disk; delete that bdev, "
-		       "or give another uuid",
-		       text, owner->info.name);
+	return kw_fail(
+		err, -EEXIST,
+		"uuid %s belongs to bdev '%s', which may be the same disk; delete that bdev, "
+		"or give another uuid",
+		text, owner->info.name);
 }
 
 static int check_block_size(const char *field, uint32_t size, uint32_t max, struct kw_error *err)
 {
 	if (size == 0 || size % SECTOR_SIZE != 0 || size > max)
-		return kw_fail(err, -EINVAL,
-			       "%s %u is not a multiple of %d from %d to %u; 512 and 4096 are usual",
-			       field, size, SECTOR_SIZE, SECTOR_SIZE, max);
+		return kw_fail(
+			err, -EINVAL,
+			"%s %u is not a multiple of %d from %d to %u; 512 and 4096 are usual",
+			field, size, SECTOR_SIZE, SECTOR_SIZE, max);
 	return 0;
 }
 
@@ -157,7 +163,8 @@ static int check_geometry(const struct kw_bdev *bdev, struct kw_error *err)
 	if (!kw_is_power_of_two(alignment) || alignment > KW_PAGE_SIZE ||
 	    info->block_size % alignment != 0)
 		return kw_fail(err, -EINVAL,
-			       "buffer alignment %u must divide both a page and a block", alignment);
+			       "buffer alignment %u must divide both a page and a block",
+			       alignment);
 	return check_block_count(info->block_count, info->block_size, err);
 }
 
@@ -293,7 +300,8 @@ void kw_bdev_remove(struct kw_bdev *bdev)
 	state->destroyed = NULL;
 	atomic_store(&state->fenced, true);
 	kw_log(KW_LOG_WARNING,
-	       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, and will be "
+	       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, and will "
+	       "be "
 	       "released when the rest has ended",
 	       state->name, KW_DRAIN_TIMEOUT_MS);
 }

@@ -177,7 +177,7 @@ static bool is_aligned(const struct kw_bdev_limits *limits, const struct iovec *
 
 static bool needs_flush(const struct kw_bdev_limits *limits, const struct kw_io *io)
 {
-	return (io->flags & KW_IO_FUA) && limits->no_fua;
+	return (io->flags & KW_IO_FUA) && limits->no_fua && !limits->no_flush;
 }
 
 static bool fits(const struct kw_bdev_limits *limits, const struct kw_io *io)
@@ -328,7 +328,7 @@ static bool settle(struct kw_splitter *splitter, struct kw_io *io)
 {
 	struct progress *progress = progress_of(io);
 
-	if (wants_piece(progress) && kw_channel_of(io->channel)->closing)
+	if (wants_piece(progress) && !kw_channel_takes_io(kw_channel_of(io->channel)))
 		give_up(progress, KW_STATUS_CANCELLED);
 	if (progress->parked)
 		TAILQ_REMOVE(&splitter->parked, io, link);
@@ -374,9 +374,13 @@ void kw_split_piece_done(struct kw_io *io, kw_status status)
 	take_back(splitter, piece, status);
 	settle_or_finish(splitter, parent);
 	/* One piece each in turn, so that a huge I/O does not hold up the small ones. */
-	while (!channel->closing && (parent = TAILQ_FIRST(&splitter->parked)) &&
-	       (piece = get_piece(splitter))) {
-		send_piece(splitter, piece, parent);
+	while ((parent = TAILQ_FIRST(&splitter->parked))) {
+		if (kw_channel_takes_io(channel)) {
+			piece = get_piece(splitter);
+			if (!piece)
+				break;
+			send_piece(splitter, piece, parent);
+		}
 		settle_or_finish(splitter, parent);
 	}
 }

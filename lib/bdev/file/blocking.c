@@ -46,7 +46,8 @@ static int write_zeros(int fd, uint64_t offset, uint64_t length)
 	int result = 0;
 
 	for (uint64_t done = 0; result == 0 && done < length; done += (uint64_t)KW_BUFFER_MAX) {
-		struct iovec zeros = {kw_bdev_zeros(), KW_MIN(length - done, (uint64_t)KW_BUFFER_MAX)};
+		struct iovec zeros = {kw_bdev_zeros(),
+				      KW_MIN(length - done, (uint64_t)KW_BUFFER_MAX)};
 
 		result = transfer(fd, false, &zeros, 1, offset + done, zeros.iov_len);
 	}
@@ -116,12 +117,35 @@ static int operate(const struct kw_file *file, const struct kw_io *io)
 	return 0;
 }
 
+/*
+ * Linux reports a failed write-back to one caller, and forgets the data. Any other sync, whether
+ * later or at the same time, would then succeed and vouch for writes that are gone.
+ */
+static int sync_page_cache(struct kw_file *file)
+{
+	pthread_mutex_lock(&file->sync_lock);
+
+	int result = result_of(fdatasync(file->fd));
+
+	if (result < 0 && !file->lost_writes)
+		kw_log(KW_LOG_ERROR,
+		       "bdev '%s': cached writes to %s may be lost (%s); every flush and FUA will "
+		       "fail until the bdev is deleted and created again",
+		       file->bdev.info.name, file->filename, kw_strerror(result));
+	file->lost_writes |= result < 0;
+	if (result == 0 && file->lost_writes)
+		result = -EIO;
+	pthread_mutex_unlock(&file->sync_lock);
+	return result;
+}
+
 int kw_file_execute(const struct kw_io *io)
 {
-	const struct kw_file *file = kw_file_of(io->channel->bdev);
+	struct kw_file *file = kw_file_of(io->channel->bdev);
 	int result = operate(file, io);
 
-	if (result == 0 && (io->type == KW_IO_FLUSH || (io->flags & KW_IO_FUA)))
-		result = result_of(fdatasync(file->fd));
-	return result;
+	/* A read-only file system may have no way to sync. */
+	if (result < 0 || !kw_file_must_sync(io) || file->bdev.info.read_only)
+		return result;
+	return file->direct ? result_of(fdatasync(file->fd)) : sync_page_cache(file);
 }

@@ -71,12 +71,13 @@ static int open_file(struct kw_file *file, struct stat *status, struct kw_error 
 	if (stat(file->filename, status) < 0)
 		return refuse_open(file, errno, err);
 	if (!S_ISREG(status->st_mode) && !S_ISBLK(status->st_mode))
-		return kw_fail(err, -EINVAL,
-			       "filename '%s' is neither a regular file nor a block device; name one",
-			       file->filename);
+		return kw_fail(
+			err, -EINVAL,
+			"filename '%s' is neither a regular file nor a block device; name one",
+			file->filename);
 	file->is_device = S_ISBLK(status->st_mode);
-	file->fd = open(file->filename,
-			(read_only ? O_RDONLY : O_RDWR) | (file->is_device ? O_EXCL : 0) | O_CLOEXEC);
+	file->fd = open(file->filename, (read_only ? O_RDONLY : O_RDWR) |
+						(file->is_device ? O_EXCL : 0) | O_CLOEXEC);
 	if (file->fd < 0)
 		return refuse_open(file, errno, err);
 	if (!file->is_device)
@@ -115,7 +116,8 @@ static int set_geometry(struct kw_file *file, struct kw_error *err)
 		return -1;
 	if (size == 0 || size % info->block_size != 0)
 		return kw_fail(err, -EINVAL,
-			       "filename '%s' has %" PRIu64 " bytes, not one or more whole blocks of "
+			       "filename '%s' has %" PRIu64
+			       " bytes, not one or more whole blocks of "
 			       "%u; resize it, or give another block_size",
 			       file->filename, size, info->block_size);
 	info->block_count = size / info->block_size;
@@ -157,7 +159,8 @@ static void choose_caching(struct kw_file *file)
 		file->bdev.limits.buffer_alignment = alignment;
 	else
 		kw_log(KW_LOG_NOTICE,
-		       "bdev '%s' goes through the page cache: %s has no direct I/O in blocks of %u",
+		       "bdev '%s' goes through the page cache: %s has no direct I/O in blocks of "
+		       "%u",
 		       file->bdev.info.name, file->filename, file->bdev.info.block_size);
 }
 
@@ -294,6 +297,9 @@ static struct kw_file *read_arguments(const struct kw_file_engine *engine,
 	kw_arg_uuid(args, "uuid", file->bdev.info.uuid);
 	file->engine = engine;
 	file->fd = -1;
+	pthread_mutex_init(&file->sync_lock, NULL);
+	pthread_mutex_init(&file->turn_lock, NULL);
+	TAILQ_INIT(&file->awaiting_turn);
 	file->filename = strdup(kw_arg_string(args, "filename"));
 	file->block_size_given = file->bdev.info.block_size != 0;
 	file->may_fallocate = kw_arg_bool(args, "fallocate");
@@ -339,6 +345,12 @@ json_t *kw_file_rescan(const struct kw_file_engine *engine, const struct kw_args
 
 	if (!bdev || measure(kw_file_of(bdev)->fd, kw_file_of(bdev)->filename, &size, err) < 0)
 		return NULL;
+	if (size < bdev->info.block_size)
+		return kw_rpc_fail(err, -EINVAL,
+				   "'%s' now has %" PRIu64
+				   " bytes, which is less than a block; restore "
+				   "its size, or delete bdev '%s'",
+				   kw_file_of(bdev)->filename, size, bdev->info.name);
 	return kw_bdev_resize(bdev, size / bdev->info.block_size, err) < 0 ? NULL : json_true();
 }
 
@@ -348,6 +360,8 @@ void kw_file_destroy(struct kw_bdev *bdev)
 
 	if (file->fd >= 0)
 		close(file->fd);
+	pthread_mutex_destroy(&file->sync_lock);
+	pthread_mutex_destroy(&file->turn_lock);
 	free(file->filename);
 	free(file);
 }

@@ -19,13 +19,24 @@ struct kw_file {
 
 	/* Reactors share these. */
 	atomic_bool needs_workers; /* The ring cannot serve this file without blocking. */
-	atomic_bool lost_writes;
 	_Atomic uint64_t next_log_ticks;
+
+	/* Only workers take these locks. */
+	pthread_mutex_t sync_lock;
+	bool lost_writes;
+	pthread_mutex_t turn_lock;
+	unsigned int busy_workers;
+	TAILQ_HEAD(, kw_task) awaiting_turn;
 };
 
 static inline struct kw_file *kw_file_of(const struct kw_bdev *bdev)
 {
 	return KW_CONTAINER_OF(bdev, struct kw_file, bdev);
+}
+
+static inline bool kw_file_must_sync(const struct kw_io *io)
+{
+	return io->type == KW_IO_FLUSH || (io->flags & KW_IO_FUA);
 }
 
 /* Engines: aio.c and uring.c */
@@ -107,9 +118,8 @@ int kw_file_execute(const struct kw_io *io);
 
 /* workers.c */
 
-#define KW_FILE_WORKERS 16
-
-/* The threads last as long as the process. Only the first call that succeeds does anything. */
+/* Starts the first thread, once. More follow as they are needed, and last as long as the process.
+ */
 int kw_workers_start(struct kw_error *err);
 /* From any thread, without waiting: runs the task on an unpinned thread, where it may block. */
 void kw_workers_post(struct kw_task *task);

@@ -11,8 +11,11 @@
 #define RING_DEPTH 1024
 /* The system's limits on rings are shared with other programs, so less may have to do. */
 #define MIN_RING_DEPTH 32
-/* A device that hangs must not take every worker with it. */
-#define WORKERS_PER_CHANNEL (KW_FILE_WORKERS / 2)
+/*
+ * A device that hangs must not take every worker with it. A channel hands over no more than this
+ * either, so that the rest can still be cancelled.
+ */
+#define WORKERS_PER_FILE 8
 #define LOG_INTERVAL_MS 1000
 
 /* In the back end's area of the I/O. */
@@ -81,6 +84,8 @@ static kw_status status_for(const struct kw_io *io, int code)
 	case EDQUOT:
 	case EFBIG:
 		return NVME_SC_CAP_EXCEEDED | NVME_SC_DNR;
+	case ECANCELED:
+		return KW_STATUS_CANCELLED;
 	case EROFS:
 	case EPERM:
 		return NVME_SC_NS_WRITE_PROTECTED | NVME_SC_DNR;
@@ -108,36 +113,15 @@ static void log_failure(struct kw_file *file, const struct kw_io *io, int code)
 	if (kw_now() < file->next_log_ticks)
 		return;
 	file->next_log_ticks = kw_now() + kw_ticks_from_ms(LOG_INTERVAL_MS);
-	kw_log(KW_LOG_ERROR, "bdev '%s': %s at block %" PRIu64 " of %s failed: %s%s",
+	kw_log(KW_LOG_ERROR, "bdev '%s': %s at block %" PRIu64 " of %s failed: %s",
 	       file->bdev.info.name, names[io->type], io->offset_blocks, file->filename,
-	       kw_strerror(code),
-	       file->lost_writes ? "; cached writes may be lost, so every flush will fail until the "
-				   "bdev is deleted and created again"
-				 : "");
-}
-
-/*
- * Linux reports a failed write-back once, and forgets the data. A later flush would then succeed,
- * and vouch for writes that are gone.
- */
-static int remember_lost_writes(struct kw_file *file, const struct kw_io *io, int result)
-{
-	bool is_flush = io->type == KW_IO_FLUSH;
-
-	if (file->direct || !(is_flush || (io->flags & KW_IO_FUA)))
-		return result;
-	if (result < 0)
-		file->lost_writes = true;
-	return result == 0 && is_flush && file->lost_writes ? -EIO : result;
+	       kw_strerror(code));
 }
 
 static void complete(struct kw_io *io, int result)
 {
-	struct kw_file *file = kw_file_of(io->channel->bdev);
-
-	result = remember_lost_writes(file, io, result);
-	if (kw_unlikely(result < 0))
-		log_failure(file, io, -result);
+	if (kw_unlikely(result < 0 && result != -ECANCELED))
+		log_failure(kw_file_of(io->channel->bdev), io, -result);
 	kw_bdev_complete(io, result < 0 ? status_for(io, -result) : NVME_SC_SUCCESS);
 }
 
@@ -155,21 +139,60 @@ static void return_from_worker(struct kw_task *task)
 	complete(io_of(request), request->result);
 }
 
+/* False if the file has all the workers it may. One of them will then run the task. */
+static bool begin_turn(struct kw_file *file, struct kw_task *task)
+{
+	pthread_mutex_lock(&file->turn_lock);
+
+	bool has_room = file->busy_workers < WORKERS_PER_FILE;
+
+	if (has_room)
+		file->busy_workers++;
+	else
+		TAILQ_INSERT_TAIL(&file->awaiting_turn, task, link);
+	pthread_mutex_unlock(&file->turn_lock);
+	return has_room;
+}
+
+/* Returns the task that inherits the turn, if any. */
+static struct kw_task *end_turn(struct kw_file *file)
+{
+	pthread_mutex_lock(&file->turn_lock);
+
+	struct kw_task *next = TAILQ_FIRST(&file->awaiting_turn);
+
+	if (next)
+		TAILQ_REMOVE(&file->awaiting_turn, next, link);
+	else
+		file->busy_workers--;
+	pthread_mutex_unlock(&file->turn_lock);
+	return next;
+}
+
 static void run_on_worker(struct kw_task *task)
 {
-	struct request *request = KW_CONTAINER_OF(task, struct request, task);
-	const struct file_channel *channel = io_of(request)->channel->context;
+	struct kw_bdev *bdev = io_of(KW_CONTAINER_OF(task, struct request, task))->channel->bdev;
 
-	request->result = kw_file_execute(io_of(request));
-	task->run = return_from_worker;
-	kw_post(channel->queue->reactor, task);
+	if (!begin_turn(kw_file_of(bdev), task))
+		return;
+	while (task) {
+		struct request *request = KW_CONTAINER_OF(task, struct request, task);
+		struct kw_io *io = io_of(request);
+		const struct file_channel *channel = io->channel->context;
+
+		request->result = kw_bdev_is_fenced(bdev) ? -ECANCELED : kw_file_execute(io);
+		/* First, because the file may be gone as soon as its last request is back. */
+		task = end_turn(kw_file_of(bdev));
+		request->task.run = return_from_worker;
+		kw_post(channel->queue->reactor, &request->task);
+	}
 }
 
 static void feed_workers(struct file_channel *channel)
 {
 	struct request *request;
 
-	while (channel->with_workers < WORKERS_PER_CHANNEL &&
+	while (channel->with_workers < WORKERS_PER_FILE &&
 	       (request = take_first(&channel->for_workers))) {
 		channel->with_workers++;
 		request->task = (struct kw_task){.run = run_on_worker};
@@ -293,6 +316,9 @@ static bool suits_ring(const struct kw_io *io)
 
 	if (atomic_load_explicit(&file->needs_workers, memory_order_relaxed))
 		return false;
+	/* The workers see to it that no failed write-back goes unnoticed. */
+	if (kw_file_must_sync(io) && (!file->direct || file->bdev.info.read_only))
+		return false;
 	/* The kernel has no FUA for reads, so they need a flush too. */
 	if (io->type == KW_IO_READ)
 		return !(io->flags & KW_IO_FUA);
@@ -397,7 +423,8 @@ static struct queue *get_queue(const struct kw_file_engine *engine, struct kw_er
 	struct queue *queue;
 	int fd;
 
-	LIST_FOREACH(queue, &reactor_queues, link) {
+	LIST_FOREACH(queue, &reactor_queues, link)
+	{
 		if (queue->engine == engine)
 			return queue;
 	}

@@ -88,8 +88,8 @@ static unsigned int reap(void *context, struct kw_file_result *results)
 	if (io_uring_cq_ready(ring) > 0)
 		count = io_uring_peek_batch_cqe(ring, entries, KW_FILE_BATCH);
 	for (unsigned int i = 0; i < count; i++)
-		results[i] = (struct kw_file_result){io_uring_cqe_get_data(entries[i]),
-						     entries[i]->res};
+		results[i] =
+			(struct kw_file_result){io_uring_cqe_get_data(entries[i]), entries[i]->res};
 	io_uring_cq_advance(ring, count);
 	return count;
 }

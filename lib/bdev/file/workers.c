@@ -3,6 +3,8 @@
 
 #include <semaphore.h>
 
+#define MAX_WORKERS 256
+
 /* Newest first. */
 static struct kw_task *_Atomic posted;
 /* Counts the tasks that no worker has yet woken for. */
@@ -12,6 +14,23 @@ static sem_t backlog;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct kw_task *oldest;
 static unsigned int thread_count;
+static atomic_uint idle_count;
+
+static void *work(void *unused);
+
+/* With the lock. Returns 0 or -errno. */
+static int add_worker(void)
+{
+	pthread_t thread;
+	int result = kw_thread_start(&thread, "file_worker", KW_UNPINNED, work, NULL);
+
+	if (result < 0)
+		return result;
+	pthread_detach(thread);
+	thread_count++;
+	idle_count++;
+	return 0;
+}
 
 void kw_workers_post(struct kw_task *task)
 {
@@ -39,6 +58,9 @@ static struct kw_task *take_task(void)
 	task = oldest;
 	assert(task);
 	oldest = task->next;
+	/* This task may never end, so someone else has to be there for the next. */
+	if (--idle_count == 0 && thread_count < MAX_WORKERS)
+		add_worker();
 	pthread_mutex_unlock(&lock);
 	return task;
 }
@@ -52,6 +74,7 @@ static void *work(void *unused)
 		struct kw_task *task = take_task();
 
 		task->run(task);
+		idle_count++;
 	}
 	return NULL;
 }
@@ -61,21 +84,13 @@ int kw_workers_start(struct kw_error *err)
 	int result = 0;
 
 	pthread_mutex_lock(&lock);
-	if (thread_count == 0)
+	if (thread_count == 0) {
 		sem_init(&backlog, 0, 0);
-	while (result == 0 && thread_count < KW_FILE_WORKERS) {
-		pthread_t thread;
-
-		result = kw_thread_start(&thread, "file_worker", KW_UNPINNED, work, NULL);
-		if (result == 0) {
-			pthread_detach(thread);
-			thread_count++;
-		}
+		result = add_worker();
 	}
 	pthread_mutex_unlock(&lock);
 	if (result < 0)
 		return kw_fail(err, result,
-			       "cannot start %d threads for file I/O; raise the limit on processes",
-			       KW_FILE_WORKERS);
+			       "cannot start a thread for file I/O; raise the limit on processes");
 	return 0;
 }

@@ -101,7 +101,8 @@ static bool zero_one_slice(struct kw_poller *poller)
 	struct kw_io *io = zeroing->io;
 	struct ram_disk *disk = disk_of(io->channel->bdev);
 	uint64_t end = io->offset_blocks + io->block_count;
-	uint64_t stop = KW_MIN(end, zeroing->next_block + ZEROING_SLICE / disk->bdev.info.block_size);
+	uint64_t stop =
+		KW_MIN(end, zeroing->next_block + ZEROING_SLICE / disk->bdev.info.block_size);
 
 	transfer(disk, io, zeroing->next_block, stop);
 	zeroing->next_block = stop;
@@ -225,7 +226,8 @@ static int allocate(struct ram_disk *disk, int64_t node, struct kw_error *err)
 
 	if (node < KW_ANY_NODE || node >= KW_RAM_MAX_NODES)
 		return kw_fail(err, -EINVAL,
-			       "numa_id %" PRId64 " is no NUMA node; give one, or -1 for any", node);
+			       "numa_id %" PRId64 " is no NUMA node; give one, or -1 for any",
+			       node);
 	if (kw_bdev_check(&disk->bdev, err) < 0 || create_locks(disk, err) < 0)
 		return -1;
 	/* A large disk takes many seconds, which other clients should not have to wait for. */
@@ -288,9 +290,11 @@ static json_t *delete_malloc(const struct kw_args *args, struct kw_error *err)
 }
 
 static const struct kw_rpc_param create_params[] = {
-	{"name", KW_PARAM_STRING, "-b", .help = "Name of the new bdev; Malloc0 onwards if not given"},
+	{"name", KW_PARAM_STRING, "-b",
+	 .help = "Name of the new bdev; Malloc0 onwards if not given"},
 	KW_BDEV_SIZE_PARAMS("#1", "#2"),
-	{"optimal_io_boundary", KW_PARAM_UINT, "-o", "Hint for hosts, in blocks", .max = UINT32_MAX},
+	{"optimal_io_boundary", KW_PARAM_UINT, "-o", "Hint for hosts, in blocks",
+	 .max = UINT32_MAX},
 	{"numa_id", KW_PARAM_INT, "-n", "NUMA node to take memory from first; -1 for any",
 	 .fallback = "-1"},
 	KW_BDEV_METADATA_PARAMS,

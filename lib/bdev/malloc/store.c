@@ -38,13 +38,15 @@ static char *map_aligned(int fd, size_t size)
 	if ((uintptr_t)data % HUGE_PAGE_SIZE == 0 || size < HUGE_PAGE_SIZE)
 		return data;
 
-	char *area = mmap(NULL, size + HUGE_PAGE_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *area =
+		mmap(NULL, size + HUGE_PAGE_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (area == MAP_FAILED)
 		return data;
 
 	size_t lead = kw_round_up((uintptr_t)area, HUGE_PAGE_SIZE) - (uintptr_t)area;
-	char *moved = mmap(area + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
+	char *moved =
+		mmap(area + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0);
 
 	if (lead > 0)
 		munmap(area, lead);
@@ -72,7 +74,8 @@ static bool prefer_node(const struct kw_ram_store *store, int node)
 /* Returns 0 or -errno. */
 static int map_file(struct kw_ram_store *store, size_t size, bool hugetlb)
 {
-	int fd = memfd_create("keelway-disk", MFD_CLOEXEC | (hugetlb ? MFD_HUGETLB | MFD_HUGE_2MB : 0));
+	int fd = memfd_create("keelway-disk",
+			      MFD_CLOEXEC | (hugetlb ? MFD_HUGETLB | MFD_HUGE_2MB : 0));
 
 	if (fd < 0)
 		return -errno;
@@ -133,7 +136,8 @@ static int fill(struct kw_ram_store *store, size_t size, int node, bool hugetlb)
 
 static int create(struct kw_ram_store *store, uint64_t size, int node, struct kw_error *err)
 {
-	if (size >= HUGE_PAGE_SIZE && fill(store, kw_round_up(size, HUGE_PAGE_SIZE), node, true) == 0)
+	if (size >= HUGE_PAGE_SIZE &&
+	    fill(store, kw_round_up(size, HUGE_PAGE_SIZE), node, true) == 0)
 		return 0;
 
 	uint64_t available = kw_memory_available();

@@ -32,9 +32,8 @@ static inline bool kw_stripe_try_add(kw_stripe_lock *lock, uint32_t amount)
 	uint32_t seen = atomic_load_explicit(lock, memory_order_relaxed);
 
 	while (kw_likely(!(seen & KW_STRIPE_WRITER))) {
-		if (atomic_compare_exchange_weak_explicit(lock, &seen, seen + amount,
-							  memory_order_acquire,
-							  memory_order_relaxed))
+		if (atomic_compare_exchange_weak_explicit(
+			    lock, &seen, seen + amount, memory_order_acquire, memory_order_relaxed))
 			return true;
 	}
 	return false;
@@ -68,6 +67,7 @@ static inline void kw_stripe_begin_write(kw_stripe_lock *lock)
 
 static inline void kw_stripe_end_write(kw_stripe_lock *lock)
 {
-	/* Nobody else changes the word while a writer has it, so no locked instruction is needed. */
+	/* Nobody else changes the word while a writer has it, so no locked instruction is needed.
+	 */
 	atomic_store_explicit(lock, 0, memory_order_release);
 }
