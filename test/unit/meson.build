@@ -11,6 +11,9 @@ unit_tests = [
   'transport_id',
   'config',
   'rpc',
+  'bdev_split',
+  'bdev_malloc',
+  'bdev_file',
 ]
 
 foreach name : unit_tests
