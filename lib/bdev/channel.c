@@ -59,9 +59,8 @@ struct kw_bdev_channel *kw_bdev_channel_open(struct kw_bdev_handle *handle, stru
 	return &channel->public;
 }
 
-static void finish_closing(struct kw_task *task)
+static void finish_closing(struct kw_channel *channel)
 {
-	struct kw_channel *channel = KW_CONTAINER_OF(task, struct kw_channel, close_step);
 	struct kw_task *closed = channel->closed;
 
 	kw_stats_detach(channel);
@@ -69,16 +68,21 @@ static void finish_closing(struct kw_task *task)
 	closed->run(closed);
 }
 
+static void back_end_has_closed(struct kw_task *task)
+{
+	finish_closing(KW_CONTAINER_OF(task, struct kw_channel, close_step));
+}
+
 static void close_back_end(struct kw_task *task)
 {
 	struct kw_channel *channel = KW_CONTAINER_OF(task, struct kw_channel, gate.drained);
 	const struct kw_bdev_ops *ops = channel->public.bdev->ops;
 
-	channel->close_step.run = finish_closing;
+	channel->close_step.run = back_end_has_closed;
 	if (ops->close_channel)
 		ops->close_channel(&channel->public, &channel->close_step);
 	else
-		finish_closing(&channel->close_step);
+		finish_closing(channel);
 }
 
 static void cancel_parked_io(struct kw_task *task)
@@ -94,15 +98,15 @@ static void cancel_parked_io(struct kw_task *task)
 	kw_gate_close(&channel->gate);
 }
 
-void kw_bdev_channel_close(struct kw_bdev_channel *public, struct kw_task *closed)
+void kw_bdev_channel_close(struct kw_bdev_channel *channel, struct kw_task *closed)
 {
-	struct kw_channel *channel = kw_channel_of(public);
+	struct kw_channel *own = kw_channel_of(channel);
 
-	channel->closing = true;
-	channel->closed = closed;
+	own->closing = true;
+	own->closed = closed;
 	/* Deferred, so that the caller's `done` never runs inside this call. */
-	channel->close_step.run = cancel_parked_io;
-	kw_defer(&channel->close_step, KW_STAGE_SEND);
+	own->close_step.run = cancel_parked_io;
+	kw_defer(&own->close_step, KW_STAGE_SEND);
 }
 
 /* Counting */
@@ -183,22 +187,22 @@ static inline kw_status screen(const struct kw_channel *channel, const struct kw
 	return kw_likely(io->block_count > 0) ? KW_STATUS_PENDING : NVME_SC_SUCCESS;
 }
 
-kw_status kw_bdev_submit(struct kw_bdev_channel *public, struct kw_io *io)
+kw_status kw_bdev_submit(struct kw_bdev_channel *channel, struct kw_io *io)
 {
-	struct kw_channel *channel = kw_channel_of(public);
-	kw_status status = screen(channel, io);
+	struct kw_channel *own = kw_channel_of(channel);
+	kw_status status = screen(own, io);
 
-	io->channel = public;
+	io->channel = channel;
 	if (kw_likely(status == KW_STATUS_PENDING))
-		status = channel->splitter ? kw_split_submit(channel->splitter, io)
-					   : public->bdev->ops->submit(public, io);
+		status = own->splitter ? kw_split_submit(own->splitter, io)
+				       : channel->bdev->ops->submit(channel, io);
 	if (status != KW_STATUS_PENDING) {
 		/* Not timed: two clock reads would be a large part of its cost. */
-		count_io(channel, io, status);
+		count_io(own, io, status);
 		return status;
 	}
 	io->start_ticks = kw_ticks();
-	kw_gate_enter(&channel->gate);
+	kw_gate_enter(&own->gate);
 	return KW_STATUS_PENDING;
 }
 

@@ -66,7 +66,6 @@ struct kw_bdev_state {
 	TAILQ_ENTRY(kw_bdev_state) link;
 	TAILQ_HEAD(, kw_bdev_handle) handles; /* Without the disowned ones. */
 	unsigned int references;	      /* One while registered, and one for each handle. */
-	bool *destroyed;		      /* Where a removal waits. */
 	struct kw_record *record;
 
 	/* Held briefly, to open or close a channel and to read statistics; never for I/O. */

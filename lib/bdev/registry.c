@@ -220,8 +220,6 @@ static void release(struct kw_bdev_state *state)
 		return;
 	assert(TAILQ_EMPTY(&state->channels));
 	state->bdev->ops->destroy(state->bdev);
-	if (state->destroyed)
-		*state->destroyed = true;
 	live_count--;
 	pthread_mutex_destroy(&state->channels_lock);
 	free(state);
@@ -270,7 +268,8 @@ int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *
 
 /* Removal */
 
-void kw_bdev_unregister(struct kw_bdev *bdev)
+/* Leaves the reference that registration took. */
+static void withdraw(struct kw_bdev *bdev)
 {
 	struct kw_bdev_state *state = bdev->state;
 
@@ -278,32 +277,33 @@ void kw_bdev_unregister(struct kw_bdev *bdev)
 	tdelete(bdev, &by_uuid, compare_uuids);
 	TAILQ_REMOVE(&registered, state, link);
 	notify_users(state, KW_BDEV_REMOVED);
-	release(state);
 }
 
-static bool is_set(void *flag)
+void kw_bdev_unregister(struct kw_bdev *bdev)
 {
-	return *(bool *)flag;
+	withdraw(bdev);
+	release(bdev->state);
+}
+
+static bool has_one_reference(void *state)
+{
+	return ((struct kw_bdev_state *)state)->references == 1;
 }
 
 void kw_bdev_remove(struct kw_bdev *bdev)
 {
 	struct kw_bdev_state *state = bdev->state;
-	bool destroyed = false;
 
-	state->destroyed = &destroyed;
-	kw_bdev_unregister(bdev);
-	if (!destroyed)
-		kw_control_wait(is_set, &destroyed, KW_DRAIN_TIMEOUT_MS);
-	if (destroyed)
-		return;
-	state->destroyed = NULL;
-	atomic_store(&state->fenced, true);
-	kw_log(KW_LOG_WARNING,
-	       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, and will "
-	       "be "
-	       "released when the rest has ended",
-	       state->name, KW_DRAIN_TIMEOUT_MS);
+	withdraw(bdev);
+	if (!kw_control_wait(has_one_reference, state, KW_DRAIN_TIMEOUT_MS)) {
+		atomic_store(&state->fenced, true);
+		kw_log(KW_LOG_WARNING,
+		       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, "
+		       "and "
+		       "will be released when the rest has ended",
+		       state->name, KW_DRAIN_TIMEOUT_MS);
+	}
+	release(state);
 }
 
 void kw_bdev_module_register(struct kw_bdev_module *module)

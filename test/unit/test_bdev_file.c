@@ -26,7 +26,7 @@ static sem_t hanging;
 static sem_t released;
 
 /* The library's calls come here. */
-__attribute__((visibility("default"))) int fdatasync(int fd)
+int fdatasync(int fildes)
 {
 	bool fails = atomic_exchange(&syncs_to_fail, 0) > 0;
 
@@ -37,7 +37,7 @@ __attribute__((visibility("default"))) int fdatasync(int fd)
 		sem_wait(&released);
 	}
 	errno = EIO;
-	return fails ? -1 : (int)syscall(SYS_fdatasync, fd);
+	return fails ? -1 : (int)syscall(SYS_fdatasync, fildes);
 }
 
 struct disk {

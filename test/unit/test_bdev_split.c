@@ -91,23 +91,21 @@ static kw_status submit(struct kw_bdev_channel *channel, struct kw_io *io)
 	memset(io->backend, 0xa5, sizeof(io->backend));
 	if (random_below(&generator, 100) < disk.inline_percent)
 		return carry_out(io);
-	assert_true(disk.held_count < MAX_HELD);
+	if (disk.held_count >= MAX_HELD)
+		abort();
 	disk.held[disk.held_count++] = io;
 	return KW_STATUS_PENDING;
-}
-
-static void complete_held(uint32_t index)
-{
-	struct kw_io *io = disk.held[index];
-
-	disk.held[index] = disk.held[--disk.held_count];
-	kw_bdev_complete(io, carry_out(io));
 }
 
 static void complete_any(void)
 {
 	assert_true(disk.held_count > 0);
-	complete_held(random_below(&generator, disk.held_count));
+
+	uint32_t index = random_below(&generator, disk.held_count);
+	struct kw_io *io = disk.held[index];
+
+	disk.held[index] = disk.held[--disk.held_count];
+	kw_bdev_complete(io, carry_out(io));
 }
 
 static void complete_all(void)

@@ -32,7 +32,7 @@ static bool read_line(const char *path, char *line, int size)
 	if (stream)
 		fclose(stream);
 	if (found)
-		line[strcspn(line, "\n")] = '\0';
+		*strchrnul(line, '\n') = '\0';
 	return found && line[0] != '\0';
 }
 

@@ -106,10 +106,10 @@ void kw_file_destroy(struct kw_bdev *bdev);
 
 /* Fails if the engine cannot work here. May block. */
 int kw_file_probe(const struct kw_file_engine *engine, struct kw_error *err);
-int kw_file_open_channel(struct kw_bdev_channel *channel, struct kw_error *err);
-kw_status kw_file_submit(struct kw_bdev_channel *channel, struct kw_io *io);
-void kw_file_cancel(struct kw_bdev_channel *channel);
-void kw_file_close_channel(struct kw_bdev_channel *channel, struct kw_task *closed);
+int kw_file_open_channel(struct kw_bdev_channel *public, struct kw_error *err);
+kw_status kw_file_submit(struct kw_bdev_channel *public, struct kw_io *io);
+void kw_file_cancel(struct kw_bdev_channel *public);
+void kw_file_close_channel(struct kw_bdev_channel *public, struct kw_task *closed);
 
 /* blocking.c */
 

@@ -1,5 +1,6 @@
 #include "bdev/malloc/store.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -31,6 +32,8 @@ void kw_ram_store_destroy(struct kw_ram_store *store)
 /* Maps the file on a huge page's boundary if it can. NULL, with errno, on failure. */
 static char *map_aligned(int fd, size_t size)
 {
+	assert(size > 0);
+
 	char *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
 	if (data == MAP_FAILED)
