@@ -14,6 +14,7 @@
 
 static struct kw_tgt_options options;
 static atomic_int exit_status = EXIT_SUCCESS;
+static atomic_bool stopping;
 
 static void fail(const struct kw_error *err)
 {
@@ -23,6 +24,9 @@ static void fail(const struct kw_error *err)
 
 static void fail_and_stop(const struct kw_error *err)
 {
+	/* The shutdown cancels a call that still waits for its peer. */
+	if (stopping)
+		return;
 	fail(err);
 	kill(getpid(), SIGTERM);
 }
@@ -90,6 +94,7 @@ static bool run(const sigset_t *stop_signals)
 
 static void stop(bool finished)
 {
+	stopping = true;
 	finished &= kw_rpc_stop();
 	kw_control_lock();
 	finished &= kw_bdev_shutdown();

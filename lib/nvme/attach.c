@@ -109,31 +109,15 @@ static void deliver_notice(struct kw_task *task)
 void kw_nvme_announce(struct kw_nvme_ctrlr *ctrlr)
 {
 	pthread_cond_broadcast(&ctrlr->progress);
-	/* A failed attach leaves nobody to tell. */
-	if (!ctrlr->options.changed || ctrlr->session.epoch == 0 || ctrlr->notice_posted)
+	if (!ctrlr->options.changed || ctrlr->notice_posted)
 		return;
 	ctrlr->notice_posted = true;
 	kw_nvme_hold(ctrlr);
 	kw_control_post(&ctrlr->notice);
 }
 
-/* Every step of an attempt has a time-out, which bounds the wait. */
-static int connect_first(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
-{
-	int result = 0;
-
-	pthread_mutex_lock(&ctrlr->mutex);
-	kw_nvme_send_mail(ctrlr, KW_MAIL_CONNECT);
-	while (ctrlr->info.attempts == 0)
-		pthread_cond_wait(&ctrlr->progress, &ctrlr->mutex);
-	if (ctrlr->session.epoch == 0)
-		result = kw_fail(err, -EIO, "cannot connect to %s: %s", ctrlr->label,
-				 ctrlr->info.failure);
-	pthread_mutex_unlock(&ctrlr->mutex);
-	return result;
-}
-
-struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err)
+struct kw_nvme_ctrlr *kw_nvme_start_attach(const struct kw_nvme_options *options,
+					   struct kw_error *err)
 {
 	struct kw_nvme_ctrlr *ctrlr = calloc(1, sizeof(*ctrlr));
 
@@ -146,12 +130,37 @@ struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, stru
 	ctrlr->notice.run = deliver_notice;
 	pthread_mutex_init(&ctrlr->mutex, NULL);
 	pthread_cond_init(&ctrlr->progress, NULL);
-	if (configure(ctrlr, err) == 0) {
-		kw_nvme_ctrlr_init(ctrlr);
-		if (connect_first(ctrlr, err) == 0)
-			return ctrlr;
+	if (configure(ctrlr, err) < 0) {
+		kw_nvme_release(ctrlr);
+		return NULL;
 	}
-	kw_nvme_release(ctrlr);
+	kw_nvme_ctrlr_init(ctrlr);
+	kw_nvme_reset(ctrlr);
+	return ctrlr;
+}
+
+/* Every step of an attempt has a time-out, which bounds the wait. */
+int kw_nvme_finish_attach(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
+{
+	int result = 0;
+
+	pthread_mutex_lock(&ctrlr->mutex);
+	while (ctrlr->info.attempts == 0)
+		pthread_cond_wait(&ctrlr->progress, &ctrlr->mutex);
+	if (ctrlr->session.epoch == 0)
+		result = kw_fail(err, -EIO, "cannot connect to %s: %s", ctrlr->label,
+				 ctrlr->info.failure);
+	pthread_mutex_unlock(&ctrlr->mutex);
+	return result;
+}
+
+struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err)
+{
+	struct kw_nvme_ctrlr *ctrlr = kw_nvme_start_attach(options, err);
+
+	if (!ctrlr || kw_nvme_finish_attach(ctrlr, err) == 0)
+		return ctrlr;
+	kw_nvme_detach(ctrlr);
 	return NULL;
 }
 

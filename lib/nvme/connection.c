@@ -21,8 +21,8 @@ static bool has_waiting(const struct kw_nvme_queue *queue)
 
 void kw_nvme_queue_wind_clock(struct kw_nvme_queue *queue)
 {
-	bool in_a_hurry = queue->state == KW_QUEUE_READY ? !TAILQ_EMPTY(&queue->delayed)
-							 : has_waiting(queue);
+	bool in_a_hurry =
+		queue->state == KW_QUEUE_READY ? !TAILQ_EMPTY(&queue->delayed) : has_waiting(queue);
 	uint32_t period_ms = in_a_hurry ? FAST_PERIOD_MS : SLOW_PERIOD_MS;
 
 	if (queue->timer.started && queue->period_ms <= period_ms)
@@ -171,7 +171,8 @@ static void seek_connection(struct kw_nvme_queue *queue, bool may_dial)
 
 static void follow_controller(struct kw_nvme_queue *queue, bool may_dial)
 {
-	if (queue->session.epoch != atomic_load_explicit(&queue->ctrlr->epoch, memory_order_relaxed))
+	if (queue->session.epoch !=
+	    atomic_load_explicit(&queue->ctrlr->epoch, memory_order_relaxed))
 		kw_nvme_queue_hang_up(queue);
 	if (kw_unlikely(queue->state != KW_QUEUE_READY)) {
 		seek_connection(queue, may_dial);

@@ -182,11 +182,8 @@ void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 	uint64_t delay_ms;
 
 	if (ctrlr->leaving || ctrlr->session.epoch == 0) {
-		if (!ctrlr->leaving) {
-			/* Nobody will detach a controller that never was attached. */
-			ctrlr->leaving = true;
+		if (!ctrlr->leaving)
 			count_failed_attempt(ctrlr, reason);
-		}
 		give_up(ctrlr);
 		return;
 	}

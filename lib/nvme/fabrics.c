@@ -47,9 +47,11 @@ static void explain_refusal(struct kw_nvme_queue *queue, kw_status status, uint3
 				   "the target does not allow host %s; add it to the subsystem",
 				   queue->options->id.hostnqn);
 	else if (code == KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_PARAM) &&
-		 result == (CONNECT_DATA_IS_INVALID | offsetof(struct nvmf_connect_data, subsysnqn)))
-		kw_nvme_queue_fail(queue, KW_ENDED_BY_US,
-				   "the target has no such subsystem at this address; check subnqn");
+		 result ==
+			 (CONNECT_DATA_IS_INVALID | offsetof(struct nvmf_connect_data, subsysnqn)))
+		kw_nvme_queue_fail(
+			queue, KW_ENDED_BY_US,
+			"the target has no such subsystem at this address; check subnqn");
 	else
 		kw_nvme_queue_fail(queue, KW_ENDED_BY_US,
 				   "the target refused Connect: %s (status 0x%03x, result 0x%x)",

@@ -20,7 +20,10 @@ static bool read_first_word(const char *path, char *text, int size)
 	if (!fgets(text, size, file))
 		text[0] = '\0';
 	fclose(file);
-	text[strcspn(text, " \t\r\n")] = '\0';
+	char *end = strpbrk(text, " \t\r\n");
+
+	if (end)
+		*end = '\0';
 	return text[0] != '\0';
 }
 

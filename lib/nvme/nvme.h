@@ -41,6 +41,11 @@ struct kw_nvme_options {
 
 /* Waits for the peer, so call it without the control lock. */
 struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err);
+/* Its first half, which waits only for a name look-up. Detach the result, whatever follows. */
+struct kw_nvme_ctrlr *kw_nvme_start_attach(const struct kw_nvme_options *options,
+					   struct kw_error *err);
+/* Its second half, which does not wait once the controller's `attempts` is above 0. */
+int kw_nvme_finish_attach(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err);
 /*
  * Shuts the controller down and releases it, waiting a bounded time; call it without the control
  * lock. Queues that are still open after a second fail their requests, and must still be closed.
@@ -75,8 +80,8 @@ struct kw_nvme_ctrlr_info {
 	char firmware[9];
 	uint32_t io_queues; /* As granted. */
 	uint32_t queue_size;
-	uint32_t max_transfer; /* Bytes in one read or write. */
-	uint32_t max_zeroes;   /* Bytes in one Write Zeroes; 0 if there is no such command. */
+	uint32_t max_transfer;	   /* Bytes in one read or write. */
+	uint32_t max_zeroes;	   /* Bytes in one Write Zeroes; 0 if there is no such command. */
 	uint32_t max_unmap_blocks; /* 0 if it cannot deallocate. */
 	bool has_write_cache;
 };

@@ -113,9 +113,9 @@ void kw_nvme_submit(struct kw_nvme_queue *queue, struct kw_nvme_request *request
 
 void kw_nvme_dispatch(struct kw_nvme_queue *queue)
 {
-	struct kw_nvme_request *request;
+	while (queue->free_count > 0 && !TAILQ_EMPTY(&queue->parked)) {
+		struct kw_nvme_request *request = TAILQ_FIRST(&queue->parked);
 
-	while (queue->free_count > 0 && (request = TAILQ_FIRST(&queue->parked))) {
 		if (kw_unlikely(check(queue, request) != 0)) {
 			kw_nvme_fail_waiting(queue, 0);
 			kw_defer(&queue->pump, KW_STAGE_SUBMIT);

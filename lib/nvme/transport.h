@@ -103,7 +103,8 @@ struct kw_nvme_transport {
 
 	/* The rest run on the queue's reactor, and never block. */
 
-	/* Leads to kw_nvme_queue_ready(), on fabrics by kw_nvme_fabrics_connect(), or to a failure. */
+	/* Leads to kw_nvme_queue_ready(), on fabrics by kw_nvme_fabrics_connect(), or to a failure.
+	 */
 	void (*connect)(struct kw_nvme_queue *queue);
 	/*
 	 * Forgets every command and touches no buffer again. With `discard`, what has not left yet

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Each step of a reconnect has its own time-out, so this is only a backstop. */
-#define RESET_TIMEOUT_MS 600000
+/* Each step of connecting has its own time-out, so this is only a backstop. */
+#define ATTEMPT_TIMEOUT_MS UINT32_MAX
 
 /* A name is taken from the start of its attach. */
 static TAILQ_HEAD(, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
@@ -19,7 +19,7 @@ struct kw_controller *kw_controller_next(const struct kw_controller *controller)
 	struct kw_controller *next =
 		controller ? TAILQ_NEXT(controller, link) : TAILQ_FIRST(&controllers);
 
-	while (next && !next->path.ctrlr)
+	while (next && !next->attached)
 		next = TAILQ_NEXT(next, link);
 	return next;
 }
@@ -44,7 +44,7 @@ struct kw_controller *kw_controller_find(const char *name, struct kw_error *err)
 {
 	struct kw_controller *controller = owner_of(name);
 
-	if (controller && controller->path.ctrlr)
+	if (controller && controller->attached)
 		return controller;
 	kw_error_set(err, -ENODEV,
 		     "no NVMe controller is named '%s'; bdev_nvme_get_controllers lists them",
@@ -68,21 +68,19 @@ static void detached(struct kw_task *task)
 	kw_controller_release(KW_CONTAINER_OF(task, struct kw_controller, detached));
 }
 
-static void unpublish(struct kw_controller *controller)
-{
-	if (!controller->removed)
-		TAILQ_REMOVE(&controllers, controller, link);
-	controller->removed = true;
-	kw_record_drop(controller->record);
-	controller->record = NULL;
-}
-
-/* The name's reference passes to the detach. */
+/* The name's reference passes to the detach. May be repeated. */
 static void remove_controller(struct kw_controller *controller)
 {
-	unpublish(controller);
+	if (controller->removed)
+		return;
+	controller->removed = true;
+	TAILQ_REMOVE(&controllers, controller, link);
+	kw_record_drop(controller->record);
 	kw_nvme_disks_remove(controller);
-	kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
+	if (controller->path.ctrlr)
+		kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
+	else
+		kw_controller_release(controller);
 }
 
 static struct kw_nvme_ctrlr_info info_of(const struct kw_controller *controller)
@@ -99,7 +97,7 @@ static void follow_changes(void *context)
 	struct kw_controller *controller = context;
 	struct kw_error err;
 
-	if (!controller->path.ctrlr)
+	if (!controller->attached)
 		return;
 	enum kw_nvme_state state = info_of(controller).state;
 
@@ -107,6 +105,31 @@ static void follow_changes(void *context)
 		kw_nvme_disks_remove(controller);
 	else if (state == KW_NVME_LIVE && kw_nvme_disks_update(controller, &err) < 0)
 		kw_log(KW_LOG_ERROR, "%s", err.message);
+}
+
+struct attempt {
+	const struct kw_controller *controller;
+	uint32_t attempts_before;
+	struct kw_nvme_ctrlr_info info;
+};
+
+static bool has_ended(void *arg)
+{
+	struct attempt *attempt = arg;
+
+	attempt->info = info_of(attempt->controller);
+	return attempt->controller->removed || attempt->info.state == KW_NVME_GONE ||
+	       attempt->info.attempts != attempt->attempts_before;
+}
+
+/* Releases the lock until an attempt to connect has ended, and gives the state that it left. */
+static int await_attempt(struct attempt *attempt, struct kw_error *err)
+{
+	if (kw_rpc_wait(has_ended, attempt, ATTEMPT_TIMEOUT_MS) && !attempt->controller->removed)
+		return 0;
+	return kw_fail(err, -ECANCELED,
+		       "controller '%s' was still connecting at its detach or the program's end",
+		       attempt->controller->name);
 }
 
 /* Attaching */
@@ -118,7 +141,7 @@ static int check_name_is_free(const char *name, const struct kw_transport_id *id
 
 	if (!owner)
 		return 0;
-	if (!owner->path.ctrlr)
+	if (!owner->attached)
 		return kw_fail(err, -EALREADY, "controller '%s' is being attached already", name);
 	struct kw_nvme_ctrlr_info info = info_of(owner);
 
@@ -158,17 +181,31 @@ static struct kw_controller *take_name(const char *name, struct kw_error *err)
 	return controller;
 }
 
-static int make_disks(struct kw_controller *controller, struct kw_error *err)
+static int connect_and_make_disks(struct kw_controller *controller, struct kw_nvme_options options,
+				  struct kw_error *err)
 {
-	struct kw_nvme_ctrlr_info info = info_of(controller);
+	struct attempt attempt = {.controller = controller};
 
-	if (controller->removed)
-		return kw_fail(err, -ESHUTDOWN, "the program is shutting down");
-	if (info.io_queues == 0)
+	options.changed = follow_changes;
+	options.context = controller;
+	kw_rpc_begin_wait();
+	struct kw_nvme_ctrlr *ctrlr = kw_nvme_start_attach(&options, err);
+
+	kw_rpc_end_wait();
+	if (!ctrlr)
+		return -1;
+	controller->path.ctrlr = ctrlr;
+	if (controller->removed) {
+		controller->references++;
+		kw_nvme_start_detach(ctrlr, &controller->detached);
+	}
+	if (await_attempt(&attempt, err) < 0 || kw_nvme_finish_attach(ctrlr, err) < 0)
+		return -1;
+	if (attempt.info.io_queues == 0)
 		return kw_fail(err, -EINVAL,
 			       "subnqn %s is a discovery service, which has no disks; name one of "
 			       "the subsystems that it lists",
-			       info.id.subnqn);
+			       options.id.subnqn);
 	return kw_nvme_disks_update(controller, err);
 }
 
@@ -178,26 +215,17 @@ struct kw_controller *kw_controller_attach(const char *name, const struct kw_nvm
 	if (check_name_is_free(name, &options->id, err) < 0)
 		return NULL;
 	struct kw_controller *controller = take_name(name, err);
-	struct kw_nvme_options own = *options;
 
 	if (!controller)
 		return NULL;
-	own.changed = follow_changes;
-	own.context = controller;
-	kw_rpc_begin_wait();
-	struct kw_nvme_ctrlr *ctrlr = kw_nvme_attach(&own, err);
+	controller->references++;
+	bool attached = connect_and_make_disks(controller, *options, err) == 0;
 
-	kw_rpc_end_wait();
-	if (!ctrlr) {
-		unpublish(controller);
-		kw_controller_release(controller);
-		return NULL;
-	}
-	controller->path.ctrlr = ctrlr;
-	if (make_disks(controller, err) == 0)
-		return controller;
-	remove_controller(controller);
-	return NULL;
+	controller->attached = attached;
+	if (!attached)
+		remove_controller(controller);
+	kw_controller_release(controller);
+	return attached ? controller : NULL;
 }
 
 /* Detaching and resetting */
@@ -217,38 +245,32 @@ void kw_controller_detach(struct kw_controller *controller)
 	kw_controller_release(controller);
 }
 
-struct reset {
-	const struct kw_controller *controller;
-	uint32_t attempts_before;
-	struct kw_nvme_ctrlr_info info;
-};
-
-static bool has_tried(void *arg)
+static int reconnect(const struct kw_controller *controller, struct kw_error *err)
 {
-	struct reset *reset = arg;
+	struct attempt attempt = {
+		.controller = controller,
+		.attempts_before = info_of(controller).attempts,
+	};
 
-	reset->info = info_of(reset->controller);
-	return reset->info.attempts != reset->attempts_before || reset->info.state == KW_NVME_GONE;
+	kw_nvme_reset(controller->path.ctrlr);
+	if (await_attempt(&attempt, err) < 0)
+		return -1;
+	if (attempt.info.state == KW_NVME_GONE)
+		return kw_fail(err, -ENXIO,
+			       "controller '%s' was given up; detach it, and attach it again",
+			       controller->name);
+	if (attempt.info.state != KW_NVME_LIVE)
+		return kw_fail(err, -EIO,
+			       "controller '%s' has not reconnected, and keeps trying: %s",
+			       controller->name, attempt.info.failure);
+	return 0;
 }
 
 int kw_controller_reset(struct kw_controller *controller, struct kw_error *err)
 {
-	struct reset reset = {.controller = controller,
-			      .attempts_before = info_of(controller).attempts};
-	int result = 0;
-
 	controller->references++;
-	kw_nvme_reset(controller->path.ctrlr);
-	bool tried = kw_rpc_wait(has_tried, &reset, RESET_TIMEOUT_MS);
+	int result = reconnect(controller, err);
 
-	if (reset.info.state == KW_NVME_GONE)
-		result = kw_fail(err, -ENXIO,
-				 "controller '%s' was given up or detached; detach it, and attach "
-				 "it again",
-				 controller->name);
-	else if (!tried || reset.info.state != KW_NVME_LIVE)
-		result = kw_fail(err, -EIO, "controller '%s' has not reconnected, and tries on: %s",
-				 controller->name, reset.info.failure);
 	kw_controller_release(controller);
 	return result;
 }
@@ -262,11 +284,7 @@ static void stop(void)
 
 	TAILQ_FOREACH_SAFE(controller, &controllers, link, next) {
 		kw_nvme_disks_forget(controller);
-		/* An attach that is under way cleans up for itself. */
-		if (controller->path.ctrlr)
-			remove_controller(controller);
-		else
-			unpublish(controller);
+		remove_controller(controller);
 	}
 }
 

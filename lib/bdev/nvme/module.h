@@ -9,7 +9,7 @@
 
 /* One way to a subsystem, and the I/O queues that reactors have open on it. */
 struct kw_path {
-	struct kw_nvme_ctrlr *ctrlr; /* NULL until the attach has succeeded. */
+	struct kw_nvme_ctrlr *ctrlr; /* NULL while its address is looked up. */
 	/* Held briefly, to open, close or list channels; never for I/O. */
 	pthread_mutex_t lanes_lock;
 	LIST_HEAD(, kw_lane) lanes;
@@ -23,6 +23,7 @@ struct kw_controller {
 	uint32_t newest_incarnation;	  /* Namespaces up to this one have been reported on. */
 	struct kw_record *record;
 	unsigned int references;
+	bool attached;
 	bool removed;
 	struct kw_task detached;
 	TAILQ_ENTRY(kw_controller) link;
