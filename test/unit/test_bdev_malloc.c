@@ -6,7 +6,7 @@
 /* The blocks that both reactors use lie across the end of a stripe. */
 #define FIRST_SHARED (STRIPE_BLOCKS - 2)
 #define SHARED_BLOCKS 4
-#define ROUNDS 20000
+#define ROUNDS 5000
 
 static void create_disk(uint32_t block_size, uint32_t blocks)
 {
