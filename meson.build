@@ -19,6 +19,7 @@ add_project_arguments(
   '-Wshadow',
   '-Wstrict-prototypes',
   '-Wvla',
+  '-Wno-missing-field-initializers',
   '-Wno-unused-parameter',
   language: 'c',
 )

@@ -97,6 +97,7 @@ static void stop(bool finished)
 	stopping = true;
 	finished &= kw_rpc_stop();
 	kw_control_lock();
+	finished &= kw_nvmf_shutdown();
 	finished &= kw_bdev_shutdown();
 	if (!finished) {
 		/* The lock stays ours, so that what is left cannot act on what is gone. */

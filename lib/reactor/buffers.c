@@ -159,6 +159,11 @@ void kw_buffer_cancel(struct kw_buffer_share *share, struct kw_buffer_waiter *wa
 		join_line(share);
 }
 
+bool kw_buffer_share_holds(const struct kw_buffer_share *share, uint32_t size)
+{
+	return share->held[class_of(size)] > 0;
+}
+
 void kw_buffer_share_init(struct kw_buffer_share *share, struct kw_buffer_pool *pool,
 			  bool uses_reserve)
 {

@@ -226,6 +226,8 @@ void kw_buffer_share_init(struct kw_buffer_share *share, struct kw_buffer_pool *
 void *kw_buffer_get(struct kw_buffer_share *share, uint32_t size, struct kw_buffer_waiter *waiter);
 /* `size` is the one that was asked for. */
 void kw_buffer_put(struct kw_buffer_share *share, void *buffer, uint32_t size);
+/* Whether the share holds a buffer of the class that serves this size. */
+bool kw_buffer_share_holds(const struct kw_buffer_share *share, uint32_t size);
 void kw_buffer_cancel(struct kw_buffer_share *share, struct kw_buffer_waiter *waiter);
 
 #define KW_SCRATCH_SIZE (256 * KW_KIB)

@@ -1,0 +1,192 @@
+/* The Connect command: who may have a controller, and which queues may join one. */
+#include "nvmf/ctrlr.h"
+
+#include <errno.h>
+#include <string.h>
+
+/* Where Connect Invalid Parameters points. */
+#define IN_COMMAND(field) offsetof(struct kw_nvme_cmd, connect.field)
+#define IN_DATA(field) (1U << 16 | offsetof(struct nvmf_connect_data, field))
+
+struct attempt {
+	struct kw_req *req;
+	struct kw_nvmf_queue *queue;
+	struct nvmf_connect_data data;
+	struct kw_subsystem *subsystem;
+};
+
+static kw_status refuse(const struct attempt *attempt, kw_status status, const char *cause)
+{
+	char peer[KW_ADDRESS_TEXT_SIZE];
+
+	kw_log(KW_LOG_WARNING, "Refusing queue %u of host %.*s at %s on %.*s: %s",
+	       attempt->req->cmd.connect.qid, KW_NQN_MAX, attempt->data.hostnqn,
+	       kw_address_format(&attempt->queue->peer, peer), KW_NQN_MAX, attempt->data.subsysnqn,
+	       cause);
+	return status;
+}
+
+static kw_status refuse_field(const struct attempt *attempt, uint32_t field, const char *cause)
+{
+	attempt->req->result = field;
+	return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_PARAM)),
+		      cause);
+}
+
+static bool is_nqn(const char field[NVME_NQN_LENGTH])
+{
+	struct kw_error err;
+
+	return memchr(field, '\0', KW_NQN_MAX + 1) && kw_nqn_check(field, &err) == 0;
+}
+
+/*
+ * Linux gives up for good when a reconnect is refused with Do Not Retry. So that bit is left out
+ * for a subsystem that is not here yet, as while a target that restarted is being configured.
+ */
+static kw_status refuse_for_now(const struct attempt *attempt, const char *cause)
+{
+	return refuse_field(attempt, IN_DATA(subsysnqn), cause) & ~NVME_SC_DNR;
+}
+
+static kw_status check_access(struct attempt *attempt)
+{
+	const struct nvmf_connect_data *data = &attempt->data;
+
+	if (attempt->req->cmd.connect.format != 0)
+		return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_FORMAT)),
+			      "the record format is not 0");
+	if (!is_nqn(data->subsysnqn))
+		return refuse_field(attempt, IN_DATA(subsysnqn), "the subsystem NQN is malformed");
+	if (!is_nqn(data->hostnqn))
+		return refuse_field(attempt, IN_DATA(hostnqn), "the host NQN is malformed");
+	attempt->subsystem = kw_subsystem_find(data->subsysnqn);
+	if (!attempt->subsystem)
+		return refuse_for_now(attempt, "there is no such subsystem");
+	const struct kw_port *port = kw_port_for(attempt->subsystem, attempt->queue);
+
+	if (!port)
+		return refuse_for_now(attempt, "the subsystem has no listener on this address");
+	if (!kw_subsystem_admits(attempt->subsystem, data->hostnqn))
+		return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST)),
+			      "the host is not allowed; see nvmf_subsystem_add_host");
+	attempt->queue->listen_address = port->address;
+	return NVME_SC_SUCCESS;
+}
+
+static kw_status check_size(const struct attempt *attempt)
+{
+	const struct kw_nvmf_options *options = &attempt->queue->transport->options;
+	const struct kw_nvme_cmd *cmd = &attempt->req->cmd;
+	uint32_t limit =
+		cmd->connect.qid == 0 ? options->max_admin_depth : options->max_queue_depth;
+
+	if (cmd->connect.sqsize == 0 || cmd->connect.sqsize >= limit)
+		return refuse_field(attempt, IN_COMMAND(sqsize),
+				    "the queue size is 0 or more than the transport allows");
+	return NVME_SC_SUCCESS;
+}
+
+static kw_status join(const struct attempt *attempt, struct kw_nvmf_ctrlr *ctrlr)
+{
+	if (!kw_queue_connect(attempt->queue, ctrlr, &attempt->req->cmd))
+		return NVME_SC_ABORT_QUEUE;
+	attempt->req->result = ctrlr->cntlid;
+	return NVME_SC_SUCCESS;
+}
+
+static kw_status connect_admin_queue(const struct attempt *attempt)
+{
+	struct kw_nvmf_ctrlr *ctrlr;
+
+	if (attempt->data.cntlid != KW_CNTLID_DYNAMIC)
+		return refuse_field(attempt, IN_DATA(cntlid),
+				    "only dynamic controllers exist here");
+	int result = kw_ctrlr_create(&ctrlr, attempt->subsystem, attempt->queue->transport);
+
+	if (result < 0)
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
+			      result == -EBUSY ? "every controller ID of the subsystem is in use"
+					       : "there is no memory for a controller");
+	memcpy(ctrlr->hostid, attempt->data.hostid, sizeof(ctrlr->hostid));
+	memcpy(ctrlr->hostnqn, attempt->data.hostnqn, sizeof(ctrlr->hostnqn));
+	kw_features_init(ctrlr, attempt->req->cmd.connect.keep_alive_ms);
+	kw_status status = join(attempt, ctrlr);
+
+	if (status != NVME_SC_SUCCESS)
+		kw_ctrlr_free(ctrlr);
+	return status;
+}
+
+static bool has_queue(const struct kw_nvmf_ctrlr *ctrlr, uint16_t qid)
+{
+	const struct kw_nvmf_queue *queue;
+
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
+		if (queue->qid == qid)
+			return true;
+	}
+	return false;
+}
+
+static kw_status connect_io_queue(const struct attempt *attempt)
+{
+	struct kw_nvmf_ctrlr *ctrlr = kw_ctrlr_find(attempt->subsystem, attempt->data.cntlid);
+	uint16_t qid = attempt->req->cmd.connect.qid;
+
+	if (kw_is_discovery(attempt->subsystem))
+		return refuse_field(attempt, IN_COMMAND(qid), "discovery has no I/O queues");
+	if (!ctrlr || !ctrlr->admin || ctrlr->transport != attempt->queue->transport)
+		return refuse_field(attempt, IN_DATA(cntlid), "there is no such controller");
+	if (strcmp(ctrlr->hostnqn, attempt->data.hostnqn) != 0)
+		return refuse_field(attempt, IN_DATA(hostnqn), "the controller is another host's");
+	/* Some hosts give their identifier only with the admin queue. */
+	if (!kw_is_all_zeros(attempt->data.hostid, sizeof(ctrlr->hostid)) &&
+	    memcmp(ctrlr->hostid, attempt->data.hostid, sizeof(ctrlr->hostid)) != 0)
+		return refuse_field(attempt, IN_DATA(hostid), "the controller is another host's");
+	if (!ctrlr->ready || NVME_CC_SHN(ctrlr->configuration))
+		return refuse_field(attempt, IN_COMMAND(qid), "the controller is not enabled");
+	if (qid > ctrlr->transport->options.max_io_queues)
+		return refuse_field(attempt, IN_COMMAND(qid),
+				    "the queue ID is above max_io_qpairs_per_ctrlr");
+	/* The old queue may only be draining, so a retry can succeed. */
+	if (has_queue(ctrlr, qid))
+		return refuse(attempt, NVME_SC_CMD_SEQ_ERROR, "the queue ID is in use");
+	return join(attempt, ctrlr);
+}
+
+static kw_status connect_in_control(struct kw_req *req)
+{
+	struct attempt attempt = {.req = req, .queue = req->queue};
+
+	memcpy(&attempt.data, req->data.iov_base, sizeof(attempt.data));
+	kw_status status = check_access(&attempt);
+
+	if (status == NVME_SC_SUCCESS)
+		status = check_size(&attempt);
+	if (status != NVME_SC_SUCCESS)
+		return status;
+	return req->cmd.connect.qid == 0 ? connect_admin_queue(&attempt)
+					 : connect_io_queue(&attempt);
+}
+
+static kw_status check_connect(struct kw_req *req)
+{
+	return req->data.iov_len == sizeof(struct nvmf_connect_data) ? NVME_SC_SUCCESS
+								     : KW_BAD_LENGTH;
+}
+
+static kw_status begin_connect(struct kw_req *req)
+{
+	/* Another Connect may have begun while this one's data was on its way. */
+	if (req->queue->state != KW_QUEUE_NEW)
+		return KW_BAD_SEQUENCE;
+	req->queue->state = KW_QUEUE_CONNECTING;
+	return kw_req_pass_to_control(req);
+}
+
+const struct kw_command kw_connect_command = {
+	.check = check_connect,
+	.execute = begin_connect,
+	.control = connect_in_control,
+};

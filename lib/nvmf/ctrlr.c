@@ -1,0 +1,148 @@
+/* A controller's life, from its admin queue's Connect to the end of its last queue. */
+#include "nvmf/ctrlr.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+struct kw_nvmf_ctrlr *kw_ctrlr_find(const struct kw_subsystem *subsystem, uint16_t cntlid)
+{
+	struct kw_nvmf_ctrlr *ctrlr;
+
+	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link) {
+		if (ctrlr->cntlid == cntlid)
+			break;
+	}
+	return ctrlr;
+}
+
+/* Identifiers are taken in turn, so that a late I/O Connect does not find a successor. 0 if full.
+ */
+static uint16_t take_cntlid(struct kw_subsystem *subsystem)
+{
+	const struct kw_subsystem_options *options = &subsystem->options;
+	uint64_t taken[(UINT16_MAX + 1) / 64] = {0};
+	const struct kw_nvmf_ctrlr *ctrlr;
+	uint16_t id = subsystem->last_cntlid;
+
+	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link)
+		taken[ctrlr->cntlid / 64] |= 1ULL << ctrlr->cntlid % 64;
+	for (unsigned int tried = options->min_cntlid; tried <= options->max_cntlid; tried++) {
+		id = id >= options->min_cntlid && id < options->max_cntlid ? id + 1
+									   : options->min_cntlid;
+		if (!(taken[id / 64] >> id % 64 & 1)) {
+			subsystem->last_cntlid = id;
+			return id;
+		}
+	}
+	return 0;
+}
+
+int kw_ctrlr_create(struct kw_nvmf_ctrlr **created, struct kw_subsystem *subsystem,
+		    struct kw_nvmf_transport *transport)
+{
+	uint16_t cntlid = take_cntlid(subsystem);
+
+	if (cntlid == 0)
+		return -EBUSY;
+	struct kw_nvmf_ctrlr *ctrlr = calloc(1, sizeof(*ctrlr) + subsystem->options.max_namespaces);
+
+	if (!ctrlr)
+		return -ENOMEM;
+	ctrlr->subsystem = subsystem;
+	ctrlr->transport = transport;
+	ctrlr->cntlid = cntlid;
+	ctrlr->changed_namespaces = (bool *)(ctrlr + 1);
+	TAILQ_INIT(&ctrlr->queues);
+	TAILQ_INSERT_TAIL(&subsystem->ctrlrs, ctrlr, link);
+	kw_subsystem_hold(subsystem);
+	*created = ctrlr;
+	return 0;
+}
+
+void kw_ctrlr_free(struct kw_nvmf_ctrlr *ctrlr)
+{
+	TAILQ_REMOVE(&ctrlr->subsystem->ctrlrs, ctrlr, link);
+	kw_subsystem_release(ctrlr->subsystem);
+	free(ctrlr);
+}
+
+/* Hosts come to discovery all the time, so only a debug line tells of that. */
+static void log_change(const struct kw_nvmf_ctrlr *ctrlr, const char *change, const char *cause)
+{
+	bool discovery = kw_is_discovery(ctrlr->subsystem);
+	char peer[KW_ADDRESS_TEXT_SIZE];
+
+	if (discovery && !kw_nvmf_log.enabled)
+		return;
+	kw_log(discovery ? KW_LOG_DEBUG : KW_LOG_NOTICE,
+	       "Controller %u of %s for host %s at %s %s%s", ctrlr->cntlid,
+	       ctrlr->subsystem->options.nqn, ctrlr->hostnqn,
+	       kw_address_format(&ctrlr->admin->peer, peer), change, cause);
+}
+
+void kw_ctrlr_add_queue(struct kw_nvmf_ctrlr *ctrlr, struct kw_nvmf_queue *queue)
+{
+	TAILQ_INSERT_TAIL(&ctrlr->queues, queue, ctrlr_link);
+	if (queue->qid != 0) {
+		ctrlr->io_queue_count++;
+		ctrlr->needs_flush = true;
+		return;
+	}
+	ctrlr->admin = queue;
+	log_change(ctrlr, "connected over ", ctrlr->transport->ops->name);
+}
+
+void kw_ctrlr_close_io_queues(struct kw_nvmf_ctrlr *ctrlr)
+{
+	struct kw_nvmf_queue *queue;
+
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
+		if (queue->qid != 0)
+			kw_queue_disconnect(queue);
+	}
+}
+
+void kw_ctrlr_end(struct kw_nvmf_ctrlr *ctrlr, const char *cause)
+{
+	if (!ctrlr->admin)
+		return;
+	log_change(ctrlr, "ended: ", cause);
+	/* First, so that a host which sees its admin queue close has no I/O queue left. */
+	kw_ctrlr_close_io_queues(ctrlr);
+	kw_queue_disconnect(ctrlr->admin);
+	ctrlr->admin = NULL;
+	ctrlr->subsystem->draining++;
+}
+
+static void add_traffic(struct kw_traffic *total, const struct kw_traffic *part)
+{
+	kw_counter_add(&total->reads, kw_counter_get(&part->reads));
+	kw_counter_add(&total->writes, kw_counter_get(&part->writes));
+	kw_counter_add(&total->bytes_read, kw_counter_get(&part->bytes_read));
+	kw_counter_add(&total->bytes_written, kw_counter_get(&part->bytes_written));
+}
+
+void kw_ctrlr_traffic(const struct kw_nvmf_ctrlr *ctrlr, struct kw_traffic *total)
+{
+	const struct kw_nvmf_queue *queue;
+
+	add_traffic(total, &ctrlr->past_traffic);
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link)
+		add_traffic(total, &queue->traffic);
+}
+
+void kw_ctrlr_remove_queue(struct kw_nvmf_ctrlr *ctrlr, struct kw_nvmf_queue *queue)
+{
+	TAILQ_REMOVE(&ctrlr->queues, queue, ctrlr_link);
+	add_traffic(&ctrlr->past_traffic, &queue->traffic);
+	if (queue->qid == 0) {
+		kw_ctrlr_end(ctrlr, "its admin queue closed");
+	} else {
+		ctrlr->io_queue_count--;
+		kw_ctrlr_continue_shutdown(ctrlr);
+	}
+	if (TAILQ_EMPTY(&ctrlr->queues)) {
+		ctrlr->subsystem->draining--;
+		kw_ctrlr_free(ctrlr);
+	}
+}

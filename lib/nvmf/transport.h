@@ -1,0 +1,180 @@
+/*
+ * What the target's core and its transports know of each other. The core decides what a command
+ * means; a transport only moves bytes.
+ *
+ * A request's life: kw_req_parse(), the transport finds a buffer and fetches the host's data,
+ * kw_req_execute(), the transport sends the data and the completion. After a refusal at any step
+ * only the completion remains.
+ */
+#pragma once
+
+#include "bdev/bdev.h"
+#include "net/net.h"
+#include "rpc/rpc.h"
+
+struct kw_command;
+struct kw_group;
+struct kw_nvmf_ctrlr;
+struct kw_subsystem;
+
+extern struct kw_log_flag kw_nvmf_log;
+
+/* Transports */
+
+struct kw_nvmf_options {
+	uint32_t max_queue_depth;
+	uint32_t max_admin_depth;
+	uint32_t max_io_queues;
+	uint32_t in_capsule_size;
+	uint32_t max_io_size;
+	uint32_t buffer_count;
+	uint32_t keep_alive_unit_ms;
+	uint32_t min_keep_alive_ms;
+	uint16_t masked_oncs;
+};
+
+struct kw_nvmf_transport {
+	const struct kw_nvmf_transport_ops *ops;
+	struct kw_nvmf_options options;
+	struct kw_buffer_pool **pools; /* One for each pinned reactor. */
+	json_t *settings;
+	struct kw_record *record;
+	TAILQ_ENTRY(kw_nvmf_transport) link;
+};
+
+/* Queues */
+
+enum kw_queue_state {
+	KW_QUEUE_NEW,
+	KW_QUEUE_CONNECTING,
+	KW_QUEUE_ADMIN,
+	KW_QUEUE_IO,
+	KW_QUEUE_CLOSED,
+};
+
+struct kw_traffic {
+	kw_counter reads;
+	kw_counter writes;
+	kw_counter bytes_read;
+	kw_counter bytes_written;
+};
+
+/* The most commands that a queue may have outstanding before its Connect gives its size. */
+#define KW_UNCONNECTED_DEPTH 32
+
+/* Embedded in a transport's connection, and owned by one reactor at a time. */
+struct kw_nvmf_queue {
+	struct kw_nvmf_transport *transport;
+	enum kw_queue_state state;
+	uint32_t depth; /* The most commands that may be outstanding. */
+	uint16_t qid;
+	uint16_t head;
+	bool flow_control;
+	/* Counts the requests that the core is executing. A transport may add work of its own. */
+	struct kw_gate gate;
+	struct kw_buffer_share buffers; /* Has no pool until the queue is on a pinned reactor. */
+	union kw_address local;
+	union kw_address peer;
+
+	/* The core's. */
+	struct kw_group *group;
+	struct kw_subsystem *subsystem;
+	struct kw_nvmf_ctrlr *ctrlr;
+	struct kw_traffic traffic;
+	struct kw_timer deadline; /* For Connect, and then for the next Keep Alive. */
+	TAILQ_ENTRY(kw_nvmf_queue) group_link;
+
+	/* Control code's. */
+	struct kw_task gone;
+	union kw_address listen_address;
+	TAILQ_ENTRY(kw_nvmf_queue) ctrlr_link;
+};
+
+/* On the service reactor, with `transport`, `local` and `peer` set and the rest zero. */
+void kw_nvmf_queue_open(struct kw_nvmf_queue *queue);
+/* On the service reactor: false while too many queues wait for their Connect. */
+bool kw_nvmf_has_room(void);
+/* On the queue's reactor. Both may be repeated; the queue lasts at least until the pass ends. */
+void kw_nvmf_queue_close(struct kw_nvmf_queue *queue);
+/* Closes it with one warning, which names the peer and the given cause. */
+void kw_nvmf_queue_fail(struct kw_nvmf_queue *queue, const char *format, ...) KW_PRINTF(2);
+
+/* Requests */
+
+enum kw_req_trait {
+	/* Executing it at once will be over at once, so its data may stay where it was received. */
+	KW_REQ_INLINE = 0x1,
+	/* A read that kw_req_borrow() may serve in place of kw_req_execute(). */
+	KW_REQ_LENDABLE = 0x2,
+};
+
+struct kw_req {
+	/* The transport sets these, and the data's address before execution. */
+	struct kw_nvme_cmd cmd;
+	struct kw_nvmf_queue *queue;
+	struct iovec data;
+
+	/* The core's. */
+	uint8_t traits;
+	uint16_t next_range;
+	kw_status status;
+	uint64_t result;
+	const struct kw_command *command;
+	uint64_t namespace_serial;
+	union {
+		struct kw_io io;
+		struct kw_task task;
+	};
+};
+
+/*
+ * Takes the command off its queue and checks it. `sgl_status` is what the transport made of the
+ * data pointer. After success, the data's length is at most the transport's `max_io_size`.
+ */
+kw_status kw_req_parse(struct kw_req *req, kw_status sgl_status);
+/* Returns the status, or KW_STATUS_PENDING if the transport's `complete` will bring it. */
+kw_status kw_req_execute(struct kw_req *req);
+/* As kw_bdev_borrow(), and with its rules. After NULL, execute the request as usual. */
+const void *kw_req_borrow(struct kw_req *req);
+void kw_req_end_loan(struct kw_req *req, bool used);
+
+static inline struct kw_nvme_cpl kw_req_completion(const struct kw_req *req, kw_status status)
+{
+	return (struct kw_nvme_cpl){
+		.result = req->result,
+		.sq_head = req->queue->flow_control ? req->queue->head : UINT16_MAX,
+		.sq_id = req->queue->qid,
+		.cid = req->cmd.cid,
+		.status_and_phase = status << 1,
+	};
+}
+
+struct kw_nvmf_transport_ops {
+	const char *name;
+	enum nvmf_trtype type;
+	uint32_t default_in_capsule_size;
+	uint32_t sgl_support;	     /* Identify's SGLS. */
+	const char *const *settings; /* The parameters that only it reports. Ends with NULL. */
+
+	/* Control code */
+	/* Returns a transport whose `ops` and `options` are set. */
+	struct kw_nvmf_transport *(*create)(const struct kw_nvmf_options *options,
+					    const struct kw_args *args, struct kw_error *err);
+	void (*destroy)(struct kw_nvmf_transport *transport);
+	/* Returns what `unlisten` takes, or NULL. */
+	void *(*listen)(struct kw_nvmf_transport *transport, const union kw_address *address,
+			struct kw_error *err);
+	void (*unlisten)(void *listener);
+	/* The queue is closed and its gate has drained. */
+	void (*free_queue)(struct kw_nvmf_queue *queue);
+
+	/* On the queue's reactor */
+	void (*complete)(struct kw_req *req, kw_status status);
+	/* Cuts the peer off, and lets go of every request that is not being executed. */
+	void (*close)(struct kw_nvmf_queue *queue);
+	/* Connect moves a queue: `leave` runs on its old reactor, and `join` on the new one. */
+	void (*leave)(struct kw_nvmf_queue *queue);
+	void (*join)(struct kw_nvmf_queue *queue);
+};
+
+extern const struct kw_nvmf_transport_ops kw_nvmf_tcp;
