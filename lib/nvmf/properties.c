@@ -93,11 +93,12 @@ static kw_status get_property(struct kw_req *req)
 {
 	struct kw_nvmf_ctrlr *ctrlr = req->queue->ctrlr;
 	uint32_t offset = req->cmd.property.offset;
+	bool wide = req->cmd.property.size == 1 && offset == NVME_REG_CAP;
 
-	if (req->cmd.property.size == 1 && offset == NVME_REG_CAP)
-		req->result = capabilities(ctrlr);
-	else if (req->cmd.property.size != 0)
+	if (req->cmd.property.size != 0 && !wide)
 		return KW_BAD_FIELD;
+	if (wide)
+		req->result = capabilities(ctrlr);
 	else if (offset == NVME_REG_CAP || offset == NVME_REG_CAP + 4)
 		req->result = (uint32_t)(capabilities(ctrlr) >> offset * 8);
 	else if (offset == NVME_REG_VS)

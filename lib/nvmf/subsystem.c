@@ -95,14 +95,16 @@ void kw_subsystem_empty(struct kw_subsystem *subsystem)
 {
 	struct kw_nvmf_ctrlr *ctrlr;
 	struct kw_namespace *ns;
+	struct kw_allowed_host *host;
+	struct kw_allowed_host *next_host;
 
 	/* First, so that hosts lose a path, and do not hear that their disks are gone. */
 	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link)
 		kw_ctrlr_end(ctrlr, "its subsystem is closing");
 	while (!TAILQ_EMPTY(&subsystem->listeners))
 		kw_listener_remove(subsystem, TAILQ_FIRST(&subsystem->listeners));
-	while (!TAILQ_EMPTY(&subsystem->hosts))
-		kw_host_remove(subsystem, TAILQ_FIRST(&subsystem->hosts));
+	TAILQ_FOREACH_SAFE(host, &subsystem->hosts, link, next_host)
+		kw_host_remove(subsystem, host);
 	/* A removed namespace is freed by a later control task. */
 	KW_FOREACH_NAMESPACE(ns, subsystem)
 		kw_namespace_remove(ns);

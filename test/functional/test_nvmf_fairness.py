@@ -85,7 +85,7 @@ def test_io_queues_are_spread_evenly_over_the_reactors(start_target, attach):
     def counts(key):
         return [group[key] for group in target.rpc("nvmf_get_stats")["poll_groups"]]
 
-    # Taking connections in turn would put every admin queue on one and every I/O queue on the other.
+    # Taking connections in turn would give one every admin queue and the other every I/O queue.
     placed = {0: [], 1: []}
     for _ in range(6):
         before = counts("current_io_qpairs")

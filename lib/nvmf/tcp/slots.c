@@ -95,10 +95,12 @@ void kw_tcp_slot_transfer(struct kw_tcp_connection *connection, struct kw_tcp_sl
 	slot->waiter.granted = on_buffer;
 	void *buffer = kw_buffer_get(share, length, &slot->waiter);
 
-	if (kw_likely(buffer))
-		on_buffer(&slot->waiter, buffer);
-	else
+	if (kw_unlikely(!buffer)) {
 		offer_reserve(connection);
+		return;
+	}
+	set_buffer(slot, KW_BUFFER_POOL, buffer, length);
+	use_buffer(connection, slot);
 }
 
 /* Slots */

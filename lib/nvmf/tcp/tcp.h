@@ -112,7 +112,7 @@ static inline bool kw_tcp_is_closed(const struct kw_tcp_connection *connection)
 
 void *kw_tcp_target_listen(struct kw_nvmf_transport *transport, const union kw_address *address,
 			   struct kw_error *err);
-void kw_tcp_target_unlisten(void *listener);
+void kw_tcp_target_unlisten(void *arg);
 
 /* connection.c */
 
