@@ -29,6 +29,8 @@ shared_library(
   c_args: ['-isystem', fio_source, '-DKW_FIO_VERSION="@0@"'.format(fio_version)],
   dependencies: keelway_dep,
   gnu_symbol_visibility: 'hidden',
+  # So that a copy of the engine, or a link to it, still finds the library.
+  build_rpath: meson.project_build_root() / 'lib',
   # fio unloads an engine after each job, while ours has threads and an exit handler.
   link_args: '-Wl,-z,nodelete',
 )

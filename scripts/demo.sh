@@ -83,7 +83,7 @@ run_fio() {
 	END
 	cat >"$work/demo.fio" <<-END
 		[global]
-		ioengine=./engine.so
+		ioengine=./build/fio_plugin/keelway_bdev.so
 		spdk_json_conf=host.json
 		filename=Nvme0n1
 		thread=1
@@ -106,7 +106,7 @@ run_fio() {
 	done >>"$work/demo.fio"
 
 	# fio gives colons and other characters in a path a meaning, so it sees only plain names.
-	ln -s "$build/fio_plugin/keelway_bdev.so" "$work/engine.so"
+	ln -s "$build" "$work/build"
 	env -C "$work" fio --minimal --output=fio.out demo.fio >"$work/fio.log" 2>&1 &
 	fio_pid=$!
 	if ! wait $fio_pid; then
