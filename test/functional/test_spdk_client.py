@@ -90,8 +90,15 @@ def flatten(params, prefix=""):
     return flat
 
 
+# SPDK checks these after parsing, so its parser does not list their choices.
+CHECKED_WORDS = {"masked_oncs": "nvmdsmsv", "masked_fuses": "fcws"}
+# It can only ask for a feature that we lack, and rpc.py refuses it as unknown.
+UNSUPPORTED_FLAG = "--passthru-admin-cmds"
+
+
 def sample_words(action, flag):
-    value = [] if action.nargs == 0 else [str(next(iter(action.choices or ["512"])))]
+    choices = action.choices or [CHECKED_WORDS.get(action.dest, "512")]
+    value = [] if action.nargs == 0 else [str(next(iter(choices)))]
     return [flag, *value] if flag else value
 
 
@@ -109,6 +116,8 @@ def command_lines(parser):
 
     yield least()
     for action in actions:
+        if UNSUPPORTED_FLAG in action.option_strings:
+            continue
         for flag in action.option_strings:
             yield [*least(without=action), *sample_words(action, flag)]
 
