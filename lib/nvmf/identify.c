@@ -20,8 +20,10 @@ union identity {
 
 void kw_pad_text(char *field, size_t size, const char *text)
 {
+	size_t length = strlen(text);
+
 	memset(field, ' ', size);
-	memcpy(field, text, strnlen(text, size));
+	memcpy(field, text, KW_MIN(length, size));
 }
 
 /* A host asks once, and keeps the answer when it gains namespaces. So an empty subsystem says yes.
