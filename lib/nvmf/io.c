@@ -192,6 +192,9 @@ static kw_status unmap_remaining_ranges(struct kw_req *req, struct kw_bdev_chann
 	kw_status status = NVME_SC_SUCCESS;
 
 	while (status == NVME_SC_SUCCESS && req->next_range < range_count_of(req)) {
+		/* Its host may have sent the command again elsewhere, and reused the blocks. */
+		if (req->queue->state == KW_QUEUE_CLOSED)
+			return NVME_SC_ABORT_QUEUE;
 		struct nvme_dsm_range range = range_at(req, req->next_range++);
 
 		req->io = (struct kw_io){
