@@ -42,11 +42,12 @@ static bool is_nqn(const char field[NVME_NQN_LENGTH])
 
 /*
  * Linux gives up for good when a reconnect is refused with Do Not Retry. So that bit is left out
- * for a subsystem that is not here yet, as while a target that restarted is being configured.
+ * for a subsystem that is not here yet, as while a target that restarted is being configured,
+ * and for a controller that ended while its host was still connecting the I/O queues.
  */
-static kw_status refuse_for_now(const struct attempt *attempt, const char *cause)
+static kw_status refuse_for_now(const struct attempt *attempt, uint32_t field, const char *cause)
 {
-	return refuse_field(attempt, IN_DATA(subsysnqn), cause) & ~NVME_SC_DNR;
+	return refuse_field(attempt, field, cause) & ~NVME_SC_DNR;
 }
 
 static kw_status check_access(struct attempt *attempt)
@@ -62,11 +63,12 @@ static kw_status check_access(struct attempt *attempt)
 		return refuse_field(attempt, IN_DATA(hostnqn), "the host NQN is malformed");
 	attempt->subsystem = kw_subsystem_find(data->subsysnqn);
 	if (!attempt->subsystem)
-		return refuse_for_now(attempt, "there is no such subsystem");
+		return refuse_for_now(attempt, IN_DATA(subsysnqn), "there is no such subsystem");
 	const struct kw_port *port = kw_port_for(attempt->subsystem, attempt->queue);
 
 	if (!port)
-		return refuse_for_now(attempt, "the subsystem has no listener on this address");
+		return refuse_for_now(attempt, IN_DATA(subsysnqn),
+				      "the subsystem has no listener on this address");
 	if (!kw_subsystem_admits(attempt->subsystem, data->hostnqn))
 		return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST)),
 			      "the host is not allowed; see nvmf_subsystem_add_host");
@@ -137,7 +139,7 @@ static kw_status connect_io_queue(const struct attempt *attempt)
 	if (kw_is_discovery(attempt->subsystem))
 		return refuse_field(attempt, IN_COMMAND(qid), "discovery has no I/O queues");
 	if (!ctrlr || !ctrlr->admin || ctrlr->transport != attempt->queue->transport)
-		return refuse_field(attempt, IN_DATA(cntlid), "there is no such controller");
+		return refuse_for_now(attempt, IN_DATA(cntlid), "there is no such controller");
 	if (strcmp(ctrlr->hostnqn, attempt->data.hostnqn) != 0)
 		return refuse_field(attempt, IN_DATA(hostnqn), "the controller is another host's");
 	/* Some hosts give their identifier only with the admin queue. */

@@ -312,3 +312,12 @@ def test_losing_the_admin_queue_ends_the_controller(target, disk, controller, qu
     check_disconnected(queue)
     wait_for_controllers(target, disk, 0)
     assert refusal(disk, qid=2, cntlid=controller.cntlid) == AT_CNTLID
+
+
+def test_a_host_whose_controller_ended_while_it_connected_may_try_again(
+    target, disk, controller, dial
+):
+    controller.admin.close()
+    wait_for_controllers(target, disk, 0)
+    late = dial(disk).execute(nvme.connect(disk.nqn, HOST_NQN, qid=1, cntlid=controller.cntlid))
+    assert (late.status, late.do_not_retry) == (Status.CONNECT_INVALID_PARAMETERS, False)
