@@ -155,6 +155,18 @@ static kw_status set_threshold(const struct kw_req *req)
 	return NVME_SC_SUCCESS;
 }
 
+static void enable_events(struct kw_nvmf_ctrlr *ctrlr, uint32_t wanted)
+{
+	struct kw_features *features = &ctrlr->features;
+	uint32_t added = wanted & ~features->enabled_events;
+
+	/* Hosts enable every health warning, whether or not it can occur. */
+	features->enabled_events = wanted & (kw_events_offered(ctrlr) | 0xff);
+	/* A condition that holds already is reported when its notice is enabled. */
+	if (added & NVME_SMART_CRIT_TEMPERATURE && kw_temperature_is_out_of_range(features))
+		kw_event_raise(ctrlr, KW_EVENT_TEMPERATURE);
+}
+
 static kw_status set_queue_counts(struct kw_req *req)
 {
 	const struct kw_nvmf_ctrlr *ctrlr = req->queue->ctrlr;
@@ -199,8 +211,7 @@ static kw_status set_feature(struct kw_req *req)
 		features->write_atomicity = value & 1;
 		return NVME_SC_SUCCESS;
 	case NVME_FEAT_FID_ASYNC_EVENT:
-		/* Hosts enable every health warning, whether or not it can occur. */
-		features->enabled_events = value & (kw_events_offered(ctrlr) | 0xff);
+		enable_events(ctrlr, value);
 		return NVME_SC_SUCCESS;
 	case NVME_FEAT_FID_KATO:
 		features->keep_alive_ms = round_keep_alive(ctrlr, value);

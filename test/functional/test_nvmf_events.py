@@ -25,6 +25,8 @@ pytest_plugins = ["harness.nvmf_fixtures"]
 pytestmark = pytest.mark.sanitize
 
 NAMESPACES_CHANGED = Log.CHANGED_NAMESPACES << 16 | 0x00 << 8 | 0x2
+TEMPERATURE_CROSSED = Log.SMART << 16 | 0x01 << 8 | 0x1
+TEMPERATURE_WARNING = 1 << 1
 
 
 @pytest.fixture
@@ -129,6 +131,20 @@ def test_only_controllers_that_asked_are_told(target, disk, watcher, attach, gro
     for controller in (deaf, stranger):
         assert is_waiting(controller, requests[controller])
     assert changed(stranger) == []
+
+
+@pytest.mark.parametrize("enabled_first", [True, False])
+def test_a_temperature_beyond_its_threshold_is_announced(controller, enabled_first):
+    enable = nvme.set_feature(Feature.EVENTS, TEMPERATURE_WARNING)
+    lower = nvme.set_feature(Feature.TEMPERATURE, 274)
+    first, second = (enable, lower) if enabled_first else (lower, enable)
+    request = post(controller)
+    controller.admin.run(first)
+    assert is_waiting(controller, request)
+    controller.admin.run(second)
+    assert not is_waiting(controller, request)
+    assert (request.status, request.result) == (Status.SUCCESS, TEMPERATURE_CROSSED)
+    assert nvme.smart_log(controller.log(Log.SMART, 512)).critical_warning == TEMPERATURE_WARNING
 
 
 def test_a_reset_forgets_the_requests(watcher, grow):
