@@ -60,6 +60,20 @@ def test_a_host_that_never_sends_its_data_starves_no_other(scarce, attach):
     assert queue.run(nvme.read(0, 128 * KIB)).data == data[: 128 * KIB]
 
 
+def test_a_host_makes_progress_while_stalled_hosts_hold_the_whole_pool(target, scarce, attach):
+    def waits():
+        return target.rpc("nvmf_get_stats")["poll_groups"][0]["pending_bdev_io"]
+
+    hog = attach(scarce)
+    for size in SIZES[1:]:
+        before = waits()
+        # A queue that holds nothing has to wait only when its class has nothing left to give.
+        while waits() == before:
+            queue = hog.io_queue()
+            queue.wait_r2t(queue.submit(nvme.write(0, bytes(size), in_capsule=False), held=True))
+    check_served(attach, scarce)
+
+
 def test_r2t_data_behind_a_queue_full_of_capsules_is_still_read(scarce, attach):
     queue = attach(scarce).io_queue()
     large, small = os.urandom(MIB), os.urandom(16 * KIB)
