@@ -103,14 +103,13 @@ int kw_fio_start(const struct kw_fio_settings *settings, struct kw_error *err)
 
 static void stop(void)
 {
-	if (runtime.rpc_listening)
-		kw_rpc_stop();
+	bool drained = !runtime.rpc_listening || kw_rpc_stop();
 
 	kw_control_lock();
-	bool drained = kw_bdev_shutdown();
+	drained &= kw_bdev_shutdown();
 	kw_control_unlock();
 
-	/* I/O that never came back still refers to the reactors. */
+	/* I/O that never came back, or a call that is still running, refers to the reactors. */
 	if (drained)
 		kw_reactors_stop();
 	runtime.reactors_running = false;
