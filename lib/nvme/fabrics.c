@@ -98,7 +98,9 @@ void kw_nvme_fabrics_connect(struct kw_nvme_queue *queue)
 	/* One entry more than we use, which also suits a target that insists on flow control. */
 	command->cmd.connect.sqsize = queue->session.depth;
 	command->cmd.connect.attributes = KW_CONNECT_NO_SQ_FLOW;
-	command->cmd.connect.keep_alive_ms = queue->is_admin ? options->keep_alive_ms : 0;
+	/* To a discovery service it would ask for a lasting connection, which may be refused. */
+	if (queue->is_admin && !queue->ctrlr->is_discovery)
+		command->cmd.connect.keep_alive_ms = options->keep_alive_ms;
 	kw_nvme_send(command);
 }
 
