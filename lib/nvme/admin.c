@@ -6,6 +6,9 @@
 #define CSTS_POLL_MS 2
 #define CAP_TIMEOUT_UNIT_MS 500
 #define CRDT_UNIT_MS 100
+#define KAS_UNIT_MS 100
+/* A target that makes its keep-alive timer longer than this cannot hold up our I/O for longer. */
+#define TARGET_KEEP_ALIVE_MAX_MS 600000U
 /* For a target that sets no limit, or a larger one. */
 #define TRANSFER_MAX (16 * KW_MIB)
 /* Write Zeroes counts at most 65536 blocks, of 512 bytes or more. */
@@ -233,6 +236,39 @@ static void learn_info(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *i
 	ctrlr->reports_namespaces = id->oaes & NVME_CTRL_OAES_NA;
 }
 
+/*
+ * The target may have lengthened the time-out that we gave it. It notices our silence within two
+ * of its periods, or three if any command counts as a sign of life.
+ */
+static void keep_alive_timer_read(struct kw_nvme_command *command, kw_status status)
+{
+	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
+	uint64_t asked_ms = ctrlr->options.keep_alive_ms;
+	uint64_t unit_ms = ctrlr->keep_alive_unit_ms;
+	uint64_t stated_ms = status == NVME_SC_SUCCESS ? (uint32_t)command->result : 0;
+	uint64_t period_ms = KW_MAX(stated_ms, (asked_ms + unit_ms - 1) / unit_ms * unit_ms);
+
+	period_ms = KW_MIN(period_ms, TARGET_KEEP_ALIVE_MAX_MS);
+	period_ms = KW_MAX(period_ms, asked_ms);
+	ctrlr->next_session.linger_ms = period_ms * (ctrlr->traffic_keeps_alive ? 3 : 2);
+	if (ctrlr->next_info.version >= VERSION_1_2)
+		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_CSI_CTRL, 0, limits_identified);
+	else
+		ask_for_queues(ctrlr);
+}
+
+static void read_keep_alive_timer(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *id)
+{
+	struct kw_nvme_command *command =
+		kw_nvme_prepare(ctrlr, &ctrlr->step, keep_alive_timer_read);
+
+	ctrlr->keep_alive_unit_ms = id->kas ? id->kas * KAS_UNIT_MS : 1;
+	ctrlr->traffic_keeps_alive = id->ctratt & NVME_CTRL_CTRATT_TBKAS;
+	command->cmd.opcode = nvme_admin_get_features;
+	command->cmd.cdw10 = NVME_FEAT_FID_KATO;
+	kw_nvme_send(command);
+}
+
 static void identified(struct kw_nvme_command *command, kw_status status)
 {
 	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
@@ -247,10 +283,7 @@ static void identified(struct kw_nvme_command *command, kw_status status)
 		return;
 	}
 	schedule_keep_alive(ctrlr);
-	if (id->ver >= VERSION_1_2)
-		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_CSI_CTRL, 0, limits_identified);
-	else
-		ask_for_queues(ctrlr);
+	read_keep_alive_timer(ctrlr, id);
 }
 
 static void status_read(struct kw_nvme_command *command, kw_status status)

@@ -159,7 +159,9 @@ static void seek_connection(struct kw_nvme_queue *queue, bool may_dial)
 
 	if (dial)
 		kw_nvme_queue_dial(queue);
-	if (fenced && !queue->options->fast_io_fail_sec)
+	/* A write that we failed now could be repeated on a queue that connected before the fence.
+	 */
+	if (fenced)
 		queue->waited_ms = 0;
 	if (gone || KW_MAX(away_ms, queue->waited_ms) >= patience_ms(queue->options)) {
 		queue->waited_ms = 0;

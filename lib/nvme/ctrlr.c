@@ -159,10 +159,12 @@ static void stop_being_live(struct kw_nvme_ctrlr *ctrlr, const char *reason)
 /* A target that has not heard from us must drop our commands when its keep-alive timer ends. */
 static void raise_fence(struct kw_nvme_ctrlr *ctrlr)
 {
+	uint64_t end_ticks = kw_now() + kw_ticks_from_ms(ctrlr->session.linger_ms);
+
 	pthread_mutex_lock(&ctrlr->mutex);
 	if (kw_now() >= ctrlr->fence_ticks)
 		ctrlr->unfenced_epoch = ctrlr->session.epoch;
-	ctrlr->fence_ticks = kw_now() + kw_ticks_from_ms(ctrlr->options.keep_alive_ms);
+	ctrlr->fence_ticks = KW_MAX(ctrlr->fence_ticks, end_ticks);
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 

@@ -95,6 +95,8 @@ struct kw_nvme_ctrlr {
 	struct kw_nvme_session next_session;
 	uint64_t capabilities;
 	bool reports_namespaces;
+	bool traffic_keeps_alive;
+	uint32_t keep_alive_unit_ms;
 	uint32_t last_incarnation;
 	uint32_t backoff_ms;
 	uint64_t live_since_ticks;

@@ -45,6 +45,7 @@ struct kw_nvme_session {
 	uint16_t depth;
 	uint32_t capsule_data; /* The bytes that an I/O command may carry along. */
 	uint32_t max_transfer;
+	uint64_t linger_ms;	    /* How long it may run our commands once we fall silent. */
 	uint32_t retry_delay_ms[4]; /* By a status's CRD field. */
 };
 

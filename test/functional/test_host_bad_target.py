@@ -244,31 +244,78 @@ def test_silence_under_io_times_out_and_the_io_is_repeated(tmp_path, mock):
     assert ran.output.count("timed out") >= len(mocks)
 
 
-def test_write_that_a_silent_target_may_hold_is_not_repeated_before_the_keep_alive(tmp_path, mock):
-    peer = mock()
-    times = {}
+def hold_a_write(peer, answer_the_reset):
+    """Returns a list that gets the time of the reset, and then that of the repeated write."""
+    times = []
 
-    def ignore_the_reset(link, command):
-        times["silent"] = time.monotonic()
+    def reset(link, command):
+        times.append(time.monotonic())
+        answer_the_reset(link, command)
 
     def repeated(link, command):
-        times["repeated"] = time.monotonic()
+        times.append(time.monotonic())
         link.write(command)
 
     def hold(link, command):
-        peer.intercept("set_property", ignore_the_reset)
+        peer.intercept("set_property", reset)
         peer.intercept("write", repeated)
 
     peer.intercept("write", hold)
+    return times
+
+
+def test_write_that_a_target_may_hold_waits_until_its_keep_alive_has_run_out(tmp_path, mock):
+    refuses = fails(Status.INTERNAL_ERROR)
+    # The target, its answer to the reset, and the seconds for which it may still run the write.
+    cases = {
+        "silent": (mock(), ignores, 2),
+        "refusing": (mock(), refuses, 2),
+        "traffic_based": (mock(ctratt=1 << 6), refuses, 3),
+        "coarse_timer": (mock(kas=15), refuses, 3),
+        "longer_timer": (mock(), refuses, 3),
+    }
+    mocks = {case: peer for case, (peer, _, _) in cases.items()}
+    mocks["longer_timer"].intercept("get_features", succeeds(1500), times=100)
+    times = {case: hold_a_write(peer, answer) for case, (peer, answer, _) in cases.items()}
     options = host.options(
         timeout_us=300_000,
         tcp_connect_timeout_ms=1000,
-        keep_alive_timeout_ms=2000,
+        keep_alive_timeout_ms=1000,
         ctrlr_loss_timeout_sec=-1,
         reconnect_delay_sec=1,
     )
+    run_jobs(tmp_path, mocks, options, rw="write", size="4k").check()
+    for case, (_, _, seconds) in cases.items():
+        reset, repeated = times[case]
+        assert repeated - reset >= seconds, case
+
+
+def test_write_that_a_connected_target_may_hold_is_not_failed_early(tmp_path, mock):
+    peer = mock()
+    times = hold_a_write(peer, fails(Status.INTERNAL_ERROR))
+    options = host.options(
+        timeout_us=300_000,
+        keep_alive_timeout_ms=2000,
+        ctrlr_loss_timeout_sec=-1,
+        reconnect_delay_sec=1,
+        fast_io_fail_timeout_sec=2,
+    )
     run_jobs(tmp_path, {"job": peer}, options, rw="write", size="4k").check()
-    assert times["repeated"] - times["silent"] >= 2
+    assert len(times) == 2
+
+
+def test_discovery_does_not_ask_for_a_lasting_connection(target, mock):
+    peer = mock()
+    keep_alives = []
+
+    def connect(link, command):
+        keep_alives.append(command.dwords[2])
+        link.connect(command)
+
+    peer.intercept("connect", connect)
+    with pytest.raises(RpcError, match="is a discovery service"):
+        host.attach(target, peer.export, subnqn="nqn.2014-08.org.nvmexpress.discovery")
+    assert keep_alives == [0]
 
 
 @pytest.mark.sanitize

@@ -25,7 +25,14 @@ from .target import DEFAULT_NQN, Export
 PAGE = 4096
 DO_NOT_RETRY = 0x4000
 FABRICS = {0x00: "set_property", 0x01: "connect", 0x04: "get_property"}
-ADMIN = {0x02: "get_log", 0x06: "identify", 0x09: "set_features", 0x0C: "event", 0x18: "keep_alive"}
+ADMIN = {
+    0x02: "get_log",
+    0x06: "identify",
+    0x09: "set_features",
+    0x0A: "get_features",
+    0x0C: "event",
+    0x18: "keep_alive",
+}
 IO = {0x00: "flush", 0x01: "write", 0x02: "read", 0x08: "write_zeroes", 0x09: "deallocate"}
 IDENTIFY = {
     Cns.NAMESPACE: "identify_namespace",
@@ -186,6 +193,9 @@ class Link:
     def set_features(self, command):
         self.succeed(command, result=(self.target.queues - 1) * 0x10001)
 
+    def get_features(self, command):
+        self.unknown(command)
+
     def keep_alive(self, command):
         self.succeed(command)
 
@@ -200,6 +210,8 @@ class Link:
         page[4:72] = b"MOCK1".ljust(20) + b"Mock \xff\ntarget".ljust(40) + b"1".ljust(8)
         page[77] = self.target.mdts
         struct.pack_into("<I8xI", page, 80, 0x10300, 1 << 8)  # VER and OAES
+        struct.pack_into("<I", page, 96, self.target.ctratt)
+        struct.pack_into("<H", page, 320, self.target.kas)
         struct.pack_into("<H", page, 520, self.target.oncs)
         struct.pack_into("<I", page, 1792, (64 + self.target.capsule_data) // 16)
         self.answer(command, page)
@@ -267,6 +279,8 @@ class MockTarget:
         self.capsule_data = 4096
         self.mdts = 5
         self.oncs = 0
+        self.ctratt = 0
+        self.kas = 1
         self.queues = 8
         self.piece = None  # The most data in one C2HData PDU, or asked for by one R2T.
         self.trickle = None  # The most bytes in one TCP segment.
