@@ -170,7 +170,7 @@ printf '\nA Linux host connects with:\n  nvme connect -t tcp -a %s -s %s -n %s\n
 if $keep; then
 	printf 'The target is still serving. To look at it, and to stop it:\n'
 	printf '  %q -s %q nvmf_get_subsystems\n' "$ROOT/scripts/rpc.py" "$work/rpc.sock"
-	printf '  kill %d && rm -r %q\n' "$target_pid" "$work"
+	printf '  kill %d && rm -rf %q\n' "$target_pid" "$work"
 	trap - EXIT
 else
 	echo "Stopping the target. With --keep it goes on serving."
