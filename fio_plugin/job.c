@@ -14,6 +14,8 @@
 #define CHECK_MS 50
 /* How long an interrupted job waits for its I/O before it cuts the channels. */
 #define INTERRUPT_GRACE_MS 2000
+/* After that, only I/O that never left can still come back. */
+#define INTERRUPT_DRAIN_MS 250
 
 struct disk {
 	struct kw_job *job;
@@ -117,7 +119,10 @@ static void stop(struct kw_job *job, int error, const char *cause)
 		if (job->disks[i].channel)
 			kw_bdev_channel_close(job->disks[i].channel, &job->disks[i].closed);
 	}
-	uint64_t deadline = kw_ticks() + kw_ticks_from_ms(KW_DRAIN_TIMEOUT_MS);
+	bool gave_up = job->give_up_ticks && kw_now() > job->give_up_ticks;
+	uint64_t deadline =
+		kw_ticks() + kw_ticks_from_ms(gave_up ? INTERRUPT_DRAIN_MS : KW_DRAIN_TIMEOUT_MS);
+
 	while (job->open_channels > 0 && kw_ticks() < deadline)
 		kw_reactor_wait(KW_MIN(deadline, kw_now() + job->check_ticks));
 

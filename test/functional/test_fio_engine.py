@@ -314,7 +314,10 @@ def test_failed_sync_fails_the_job(target, disk, tmp_path):
     call = attach(target.export("Disk"), ctrlr_loss_timeout_sec=1, reconnect_delay_sec=1)
     config = write_config(tmp_path / "host.json", call)
     log = tmp_path / "sync.log"
-    log.write_text("fio version 2 iolog\nNvme0n1 add\nNvme0n1 open\nNvme0n1 sync 0 0\n")
+    # fio refuses a log that has nothing but syncs.
+    log.write_text(
+        "fio version 2 iolog\nNvme0n1 add\nNvme0n1 open\nNvme0n1 wait 1 0\nNvme0n1 sync 0 0\n"
+    )
 
     fio = run_fio(config, {"a": {"read_iolog": log, "exec_prerun": f"kill -9 {target.pid}"}})
 
