@@ -391,6 +391,8 @@ def test_waits_asleep_for_a_frozen_target_until_ctrl_c(target, remote):
         wait_for_reads(fio, lambda: target.rpc("bdev_get_iostat"))
         target.process.send_signal(signal.SIGSTOP)
         try:
+            # Its threads run on for a moment after the signal.
+            os.waitid(os.P_PID, target.pid, os.WSTOPPED)
             wait_until(every_thread_sleeps, timeout=5, what="fio to sleep")
             fio.interrupt()
         finally:
