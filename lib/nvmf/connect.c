@@ -59,7 +59,8 @@ static kw_status check_access(struct attempt *attempt)
 			      "the record format is not 0");
 	if (!is_nqn(data->subsysnqn))
 		return refuse_field(attempt, IN_DATA(subsysnqn), "the subsystem NQN is malformed");
-	if (!is_nqn(data->hostnqn))
+	/* spdk_nvme_perf leaves it empty, and so can use a subsystem that is open to any host. */
+	if (data->hostnqn[0] != '\0' && !is_nqn(data->hostnqn))
 		return refuse_field(attempt, IN_DATA(hostnqn), "the host NQN is malformed");
 	attempt->subsystem = kw_subsystem_find(data->subsysnqn);
 	if (!attempt->subsystem)
@@ -97,6 +98,19 @@ static kw_status join(const struct attempt *attempt, struct kw_nvmf_ctrlr *ctrlr
 	return NVME_SC_SUCCESS;
 }
 
+/* The host will send such a write again, and then newer data that the old one could overwrite. */
+static bool has_unfinished_writes(const struct attempt *attempt)
+{
+	const struct kw_nvmf_ctrlr *old;
+
+	TAILQ_FOREACH(old, &attempt->subsystem->ctrlrs, link) {
+		if (strcmp(old->hostnqn, attempt->data.hostnqn) == 0 &&
+		    kw_ctrlr_has_orphaned_writes(old))
+			return true;
+	}
+	return false;
+}
+
 static kw_status connect_admin_queue(const struct attempt *attempt)
 {
 	struct kw_nvmf_ctrlr *ctrlr;
@@ -104,6 +118,9 @@ static kw_status connect_admin_queue(const struct attempt *attempt)
 	if (attempt->data.cntlid != KW_CNTLID_DYNAMIC)
 		return refuse_field(attempt, IN_DATA(cntlid),
 				    "only dynamic controllers exist here");
+	if (has_unfinished_writes(attempt))
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
+			      "a disk still has writes from this host's last connection");
 	int result = kw_ctrlr_create(&ctrlr, attempt->subsystem, attempt->queue->transport);
 
 	if (result < 0)

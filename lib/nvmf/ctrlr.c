@@ -114,6 +114,17 @@ void kw_ctrlr_end(struct kw_nvmf_ctrlr *ctrlr, const char *cause)
 	ctrlr->subsystem->draining++;
 }
 
+bool kw_ctrlr_has_orphaned_writes(const struct kw_nvmf_ctrlr *ctrlr)
+{
+	const struct kw_nvmf_queue *queue;
+
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
+		if (queue->has_orphaned_writes)
+			return true;
+	}
+	return false;
+}
+
 static void add_traffic(struct kw_traffic *total, const struct kw_traffic *part)
 {
 	kw_counter_add(&total->reads, kw_counter_get(&part->reads));

@@ -86,6 +86,8 @@ void kw_ctrlr_close_io_queues(struct kw_nvmf_ctrlr *ctrlr);
 void kw_ctrlr_end(struct kw_nvmf_ctrlr *ctrlr, const char *cause);
 /* For one that never got its admin queue. */
 void kw_ctrlr_free(struct kw_nvmf_ctrlr *ctrlr);
+/* Whether a disk still has writes from a queue of it that has closed. */
+bool kw_ctrlr_has_orphaned_writes(const struct kw_nvmf_ctrlr *ctrlr);
 void kw_ctrlr_traffic(const struct kw_nvmf_ctrlr *ctrlr, struct kw_traffic *total);
 /* Takes a shutdown on, if the host asked for one and the I/O queues are gone. */
 void kw_ctrlr_continue_shutdown(struct kw_nvmf_ctrlr *ctrlr);

@@ -52,6 +52,7 @@ void kw_nvmf_queue_close(struct kw_nvmf_queue *queue)
 	if (queue->state == KW_QUEUE_CLOSED)
 		return;
 	queue->state = KW_QUEUE_CLOSED;
+	queue->has_orphaned_writes = queue->writes_in_flight > 0;
 	leave_group(queue);
 	queue->transport->ops->close(queue);
 	if (was_admin)

@@ -79,8 +79,10 @@ kw_status kw_req_execute(struct kw_req *req)
 	const struct kw_command *command = req->command;
 	kw_status status = command->execute ? command->execute(req) : kw_req_pass_to_control(req);
 
-	if (status == KW_STATUS_PENDING)
+	if (status == KW_STATUS_PENDING) {
 		kw_gate_enter(&req->queue->gate);
+		req->queue->writes_in_flight += command->changes_blocks;
+	}
 	return status;
 }
 
@@ -88,6 +90,9 @@ void kw_req_complete(struct kw_req *req, kw_status status)
 {
 	struct kw_nvmf_queue *queue = req->queue;
 
+	queue->writes_in_flight -= req->command->changes_blocks;
+	if (kw_unlikely(queue->state == KW_QUEUE_CLOSED) && queue->writes_in_flight == 0)
+		queue->has_orphaned_writes = false;
 	queue->transport->ops->complete(req, status);
 	kw_gate_leave(&queue->gate);
 }

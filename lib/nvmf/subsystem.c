@@ -47,6 +47,8 @@ struct kw_subsystem *kw_subsystem_find(const char *nqn)
 
 	if (found)
 		return *found;
+	if (kw_target.discovery_deletion)
+		return NULL;
 	return strcmp(nqn, discovery.options.nqn) == 0 ? &discovery : NULL;
 }
 

@@ -47,6 +47,7 @@ struct kw_target {
 	TAILQ_HEAD(, kw_subsystem) subsystems; /* The discovery subsystem is always the first. */
 	uint32_t subsystem_count;	       /* Without that one. */
 	uint32_t max_subsystems;
+	struct kw_record *discovery_deletion; /* Not NULL while there is to be no discovery. */
 	unsigned int discovery_filter;
 	uint64_t discovery_generation;
 	cpu_set_t serving_cpus;	   /* Empty means every reactor. */

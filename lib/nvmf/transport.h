@@ -81,7 +81,9 @@ struct kw_nvmf_queue {
 	struct kw_subsystem *subsystem;
 	struct kw_nvmf_ctrlr *ctrlr;
 	struct kw_traffic traffic;
-	struct kw_timer deadline; /* For Connect, and then for the next Keep Alive. */
+	uint32_t writes_in_flight;
+	atomic_bool has_orphaned_writes; /* It closed with some, and they are not over. */
+	struct kw_timer deadline;	 /* For Connect, and then for the next Keep Alive. */
 	TAILQ_ENTRY(kw_nvmf_queue) group_link;
 
 	/* Control code's. */

@@ -101,12 +101,18 @@ def test_host_names_of_windows_and_esxi_are_accepted(target, disk, attach):
         check_io(attach(disk, hostnqn=name).io_queue())
 
 
+def test_a_host_without_a_name_may_use_only_an_open_subsystem(target, disk, attach, refusal):
+    check_io(attach(disk, hostnqn="").io_queue())
+    allow_only(target, disk, HOST_NQN)
+    assert refusal(disk, hostnqn="") == Status.CONNECT_INVALID_HOST
+
+
 def test_admin_connect_refusals(target, disk, refusal):
     assert refusal(disk, nqn=OTHER_NQN) == AT_SUBNQN
     assert refusal(disk, nqn=disk.nqn[:-1]) == AT_SUBNQN
     assert refusal(disk, nqn="") == AT_SUBNQN
     assert refusal(disk, nqn=disk.nqn.ljust(256, "x")) == AT_SUBNQN
-    assert refusal(disk, hostnqn="") == AT_HOSTNQN
+    assert refusal(disk, hostnqn="laptop") == AT_HOSTNQN
     assert refusal(disk, hostnqn=HOST_NQN.ljust(256, "x")) == AT_HOSTNQN
     assert refusal(disk, sqsize=0) == AT_SQSIZE
     assert refusal(disk, sqsize=128) == AT_SQSIZE

@@ -13,6 +13,7 @@ from harness.nvmf import (
     OTHER_NQN,
     add_ram_disk,
     allow_only,
+    check_disconnected,
     check_io,
     check_refusals,
     listen,
@@ -148,6 +149,17 @@ def test_the_discovery_subsystem_may_have_a_port_of_its_own(target, disk, attach
     assert listed(attach(own)) == paths(disk)
     with pytest.raises(CommandError):
         attach(own, nqn=disk.nqn)
+
+
+def test_discovery_can_be_deleted_and_that_is_saved(target, disk, discovery, attach):
+    target.rpc("nvmf_delete_subsystem", nqn=DISCOVERY_NQN)
+    check_disconnected(discovery.admin)
+    with pytest.raises(CommandError):
+        attach(disk, nqn=DISCOVERY_NQN)
+    assert [each["nqn"] for each in target.rpc("nvmf_get_subsystems")] == [disk.nqn]
+    deletion = {"method": "nvmf_delete_subsystem", "params": {"nqn": DISCOVERY_NQN}}
+    assert deletion in target.rpc("framework_get_config", name="nvmf")
+    check_io(attach(disk).io_queue())
 
 
 @needs_ipv6

@@ -194,7 +194,6 @@ def test_bad_subsystems(target, disk):
         *(({name: True}, EITHER, name) for name in ("ana_reporting", "passthrough", "enable_nssr")),
     ]
     check_errors(target, "nvmf_create_subsystem", cases, nqn=OTHER_NQN)
-    check_errors(target, "nvmf_delete_subsystem", [({"nqn": DISCOVERY_NQN}, EITHER, DISCOVERY_NQN)])
 
 
 def test_every_method_names_an_unknown_subsystem(target, disk):

@@ -8,7 +8,8 @@ import pytest
 
 from harness import host, nvme, wait_until
 from harness.nvme import Property
-from harness.nvmf import KIB, add_ram_disk, check_io, wait_for_controllers
+from harness.nvme_tcp import CommandError
+from harness.nvmf import KIB, OTHER_HOST, add_ram_disk, check_io, wait_for_controllers
 
 pytest_plugins = ["harness.nvmf_fixtures"]
 pytestmark = pytest.mark.sanitize
@@ -68,3 +69,25 @@ def test_no_further_range_is_deallocated_for_a_host_that_has_gone(target, backin
     queue = attach(export).io_queue()
     assert queue.run(nvme.read(0, 4 * KIB, nsid=2)).data == bytes(4 * KIB)
     assert queue.run(nvme.read(64, 4 * KIB, nsid=2)).data == kept
+
+
+def test_a_host_cannot_come_back_while_its_old_write_may_still_land(
+    target, backing, export, attach
+):
+    def states():
+        return {each["state"] for each in target.rpc("nvmf_subsystem_get_qpairs", nqn=export.nqn)}
+
+    leaving = attach(export)
+    queue = leaving.io_queue()
+    check_io(queue, nsid=2)
+    with stopped(backing):
+        queue.submit(nvme.write(0, bytes(4 * KIB), nsid=2))
+        queue.run(nvme.flush(1))
+        leaving.close()
+        wait_until(lambda: states() == {"deactivating"})
+        with pytest.raises(CommandError) as raised:
+            attach(export)
+        assert raised.value.status == nvme.Status.CONNECT_CONTROLLER_BUSY
+        attach(export, hostnqn=OTHER_HOST).close()
+    wait_for_controllers(target, export, 0)
+    check_io(attach(export).io_queue(), nsid=2)

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #define DEFAULT_MAX_NAMESPACES 1024
 #define MOST_NAMESPACES 65536
@@ -103,6 +104,10 @@ static json_t *create_subsystem(const struct kw_args *args, struct kw_error *err
 
 	if (read_options(&options, args, err) < 0)
 		return NULL;
+	if (kw_target.discovery_deletion && strcmp(options.nqn, NVME_DISC_SUBSYS_NAME) == 0)
+		return kw_rpc_fail(err, KW_RPC_INTERNAL_ERROR,
+				   "%s was deleted, and comes back only with a restart",
+				   options.nqn);
 	struct kw_subsystem *subsystem = kw_subsystem_create(&options, err);
 
 	if (!subsystem)
@@ -115,6 +120,18 @@ static json_t *create_subsystem(const struct kw_args *args, struct kw_error *err
 	return NULL;
 }
 
+/* For those who run a discovery service of their own. The object stays, but cannot be found. */
+static json_t *delete_discovery(struct kw_subsystem *discovery, struct kw_error *err)
+{
+	kw_target.discovery_deletion =
+		kw_record_add(KW_RECORD_NVMF, "nvmf_delete_subsystem",
+			      json_pack("{ss}", "nqn", discovery->options.nqn), err);
+	if (!kw_target.discovery_deletion)
+		return NULL;
+	kw_subsystem_empty(discovery);
+	return json_true();
+}
+
 static json_t *delete_subsystem(const struct kw_args *args, struct kw_error *err)
 {
 	struct kw_subsystem *subsystem = kw_subsystem_arg(args, err);
@@ -122,10 +139,7 @@ static json_t *delete_subsystem(const struct kw_args *args, struct kw_error *err
 	if (!subsystem)
 		return NULL;
 	if (kw_is_discovery(subsystem))
-		return kw_rpc_fail(
-			err, KW_RPC_INVALID_PARAMS,
-			"%s is always there; to close it, use nvmf_subsystem_allow_any_host",
-			subsystem->options.nqn);
+		return delete_discovery(subsystem, err);
 	kw_subsystem_hold(subsystem);
 	kw_subsystem_delete(subsystem);
 	kw_subsystem_drain(subsystem, KW_DRAIN_TIMEOUT_MS);
@@ -189,8 +203,10 @@ static json_t *get_subsystems(const struct kw_args *args, struct kw_error *err)
 	}
 	json_t *list = json_array();
 
-	TAILQ_FOREACH(subsystem, &kw_target.subsystems, link)
-		json_array_append_new(list, describe_subsystem(subsystem));
+	TAILQ_FOREACH(subsystem, &kw_target.subsystems, link) {
+		if (!kw_is_discovery(subsystem) || !kw_target.discovery_deletion)
+			json_array_append_new(list, describe_subsystem(subsystem));
+	}
 	return list;
 }
 

@@ -73,15 +73,17 @@ static void execute_or_refuse(struct kw_tcp_connection *connection, struct kw_tc
 		kw_tcp_answer(connection, slot, slot->status);
 }
 
-static void note_data_digest(const struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
+static void note_data_digest(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
 {
 	char peer[KW_ADDRESS_TEXT_SIZE];
 
 	if (kw_likely(connection->reader.data_intact) || slot->status != NVME_SC_SUCCESS)
 		return;
 	slot->status = NVME_SC_TRAN_TPORT_ERROR;
-	kw_log(KW_LOG_WARNING, "A command from %s failed, because its data digest is wrong",
-	       kw_address_format(&connection->queue.peer, peer));
+	/* A bad link must not flood the log. */
+	if (kw_is_power_of_two(++connection->digest_errors))
+		kw_log(KW_LOG_WARNING, "Commands from %s failed for a wrong data digest: %u so far",
+		       kw_address_format(&connection->queue.peer, peer), connection->digest_errors);
 }
 
 static void take_capsule_data(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot,

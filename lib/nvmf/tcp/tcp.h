@@ -70,6 +70,7 @@ struct kw_tcp_connection {
 	/* Receiving */
 	struct kw_tcp_slot *arriving; /* Whose data the reader is in. */
 	uint32_t open_transfers;
+	uint32_t digest_errors;
 	struct kw_pdu_reader reader;
 
 	/* Sending */
