@@ -106,8 +106,10 @@ static void engine_cleanup(struct thread_data *td)
 /* There is no iomem_free: fio calls that while I/O may be in flight, so the job frees them. */
 static int engine_iomem_alloc(struct thread_data *td, size_t size)
 {
-	td->orig_buffer = kw_job_alloc_buffers(td->io_ops_data, size);
-	return td->orig_buffer == NULL;
+	struct kw_error err;
+
+	td->orig_buffer = kw_job_alloc_buffers(td->io_ops_data, size, &err);
+	return td->orig_buffer ? 0 : report(td, &err);
 }
 
 /* Files. Each bdev stays open for the whole job. */

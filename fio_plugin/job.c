@@ -308,12 +308,12 @@ int kw_job_start(struct kw_job *job, struct kw_error *err)
 	return 0;
 }
 
-void *kw_job_alloc_buffers(struct kw_job *job, size_t size)
+void *kw_job_alloc_buffers(struct kw_job *job, size_t size, struct kw_error *err)
 {
 	/* Unless a device that never answered may still write to them. */
 	if (job->buffers && !(job->stop_error && job->open_channels > 0))
 		kw_dma_free(job->buffers, job->buffers_size);
-	job->buffers = kw_dma_alloc(size, kw_cpu_node(sched_getcpu()));
+	job->buffers = kw_dma_alloc(size, kw_cpu_node(sched_getcpu()), err);
 	job->buffers_size = size;
 	return job->buffers;
 }

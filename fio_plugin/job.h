@@ -23,7 +23,7 @@ int kw_job_start(struct kw_job *job, struct kw_error *err);
 void kw_job_destroy(struct kw_job *job);
 
 /* Replaces the job's data buffers. They last until then or its end. NULL if there is no memory. */
-void *kw_job_alloc_buffers(struct kw_job *job, size_t size);
+void *kw_job_alloc_buffers(struct kw_job *job, size_t size, struct kw_error *err);
 
 enum kw_job_op {
 	KW_JOB_READ,

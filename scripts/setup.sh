@@ -10,7 +10,7 @@ source "$(dirname "$0")/common.sh"
 packages=(
 	build-essential meson ninja-build pkgconf python3
 	libaio-dev libbsd-dev libdpdk-dev libisal-dev libjansson-dev libnuma-dev libnvme-dev
-	liburing-dev uuid-dev
+	libibverbs-dev librdmacm-dev liburing-dev uuid-dev
 	dpkg-dev fio
 )
 test_packages=(libcmocka-dev python3-venv)

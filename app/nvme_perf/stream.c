@@ -288,8 +288,12 @@ int perf_stream_init(struct perf_stream *stream, uint64_t seed, struct kw_error 
 	stream->ios = calloc(options->depth, sizeof(*stream->ios));
 	stream->commands =
 		calloc((size_t)options->depth * stream->commands_per_io, sizeof(*stream->commands));
-	stream->buffers = kw_dma_alloc(buffers_size(options), kw_cpu_node(stream->cpu));
-	if (!stream->queues || !stream->ios || !stream->commands || !stream->buffers ||
+	stream->buffers = kw_dma_alloc(buffers_size(options), kw_cpu_node(stream->cpu), err);
+	if (!stream->buffers) {
+		kw_error_prefix(err, "-q %u -o %u", options->depth, options->io_size);
+		return -1;
+	}
+	if (!stream->queues || !stream->ios || !stream->commands ||
 	    (options->verify && !perf_verifier_init(&stream->verifier)))
 		return kw_fail(err, -ENOMEM, "no memory for %u I/Os of %u bytes; lower -q or -o",
 			       options->depth, options->io_size);

@@ -21,7 +21,7 @@ static void free_channel(struct kw_channel *channel)
 	free(channel);
 }
 
-static struct kw_channel *allocate_channel(struct kw_bdev *bdev)
+static struct kw_channel *allocate_channel(struct kw_bdev *bdev, struct kw_error *err)
 {
 	/* Whole cache lines, because another reactor's channel may be next to it. */
 	struct kw_channel *channel =
@@ -35,7 +35,7 @@ static struct kw_channel *allocate_channel(struct kw_bdev *bdev)
 	};
 	if (!kw_split_is_needed(&bdev->limits))
 		return channel;
-	channel->splitter = kw_splitter_create(bdev);
+	channel->splitter = kw_splitter_create(bdev, err);
 	if (channel->splitter)
 		return channel;
 	free(channel);
@@ -45,12 +45,13 @@ static struct kw_channel *allocate_channel(struct kw_bdev *bdev)
 struct kw_bdev_channel *kw_bdev_channel_open(struct kw_bdev_handle *handle, struct kw_error *err)
 {
 	struct kw_bdev *bdev = handle->bdev;
-	struct kw_channel *channel = allocate_channel(bdev);
 
-	if (!channel) {
-		kw_error_set(err, -ENOMEM, "no memory for a channel to bdev '%s'", bdev->info.name);
+	/* This stands unless a more exact cause is found. */
+	kw_error_set(err, -ENOMEM, "no memory for a channel to bdev '%s'", bdev->info.name);
+	struct kw_channel *channel = allocate_channel(bdev, err);
+
+	if (!channel)
 		return NULL;
-	}
 	if (bdev->ops->open_channel && bdev->ops->open_channel(&channel->public, err) < 0) {
 		free_channel(channel);
 		return NULL;

@@ -114,7 +114,7 @@ void kw_channel_finish(struct kw_io *io, kw_status status);
 /* split.c */
 
 bool kw_split_is_needed(const struct kw_bdev_limits *limits);
-struct kw_splitter *kw_splitter_create(const struct kw_bdev *bdev);
+struct kw_splitter *kw_splitter_create(const struct kw_bdev *bdev, struct kw_error *err);
 void kw_splitter_destroy(struct kw_splitter *splitter);
 /* Like a back end's `submit`, for I/O that need not be within the limits. */
 kw_status kw_split_submit(struct kw_splitter *splitter, struct kw_io *io);

@@ -61,13 +61,13 @@ static struct progress *progress_of(struct kw_io *io)
 
 /* The supply of pieces */
 
-static struct piece_pool *create_pool(void)
+static struct piece_pool *create_pool(struct kw_error *err)
 {
 	struct piece_pool *pool = calloc(1, sizeof(*pool));
 
 	if (!pool)
 		return NULL;
-	pool->bounce = kw_dma_alloc(POOL_BOUNCE_SIZE, KW_ANY_NODE);
+	pool->bounce = kw_dma_alloc(POOL_BOUNCE_SIZE, KW_ANY_NODE, err);
 	if (!pool->bounce) {
 		free(pool);
 		return NULL;
@@ -87,14 +87,14 @@ bool kw_split_is_needed(const struct kw_bdev_limits *limits)
 	       limits->no_write_zeroes || limits->no_fua;
 }
 
-struct kw_splitter *kw_splitter_create(const struct kw_bdev *bdev)
+struct kw_splitter *kw_splitter_create(const struct kw_bdev *bdev, struct kw_error *err)
 {
 	struct kw_splitter *splitter = calloc(1, sizeof(*splitter));
 	void *bounce = aligned_alloc(KW_MAX(bdev->limits.buffer_alignment, KW_CACHE_LINE),
 				     bdev->info.block_size);
 
 	if (splitter && bounce && !reactor_pool)
-		reactor_pool = create_pool();
+		reactor_pool = create_pool(err);
 	if (!splitter || !bounce || !reactor_pool) {
 		free(splitter);
 		free(bounce);

@@ -1,7 +1,7 @@
 /* The machine: cores, clock and I/O memory, on DPDK. */
 #pragma once
 
-#include "util/util.h"
+#include "env/dma.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -57,10 +57,6 @@ static inline uint64_t kw_ticks_from_ms(uint64_t ms)
 }
 
 /* Memory. These calls may block, so they are not for the I/O path. */
-
-/* Zeroed, page-aligned memory that devices can be given. NULL if there is none. */
-void *kw_dma_alloc(size_t size, int node);
-void kw_dma_free(void *memory, size_t size);
 
 /* Zeroed address space that costs nothing until it is touched. NULL if there is none. */
 void *kw_sparse_alloc(size_t size);

@@ -1,5 +1,6 @@
 #include "env/env.h"
 
+#include <errno.h>
 #include <numaif.h>
 #include <rte_config.h>
 #include <rte_malloc.h>
@@ -44,24 +45,39 @@ static void *map_near(size_t size, int node)
 	return memory;
 }
 
-void *kw_dma_alloc(size_t size, int node)
+static void release(void *memory, size_t size)
+{
+	if (kw_env_has_hugepages() && rte_mem_virt2memseg_list(memory))
+		rte_free(memory);
+	else
+		munmap(memory, size);
+}
+
+void *kw_dma_alloc(size_t size, int node, struct kw_error *err)
 {
 	void *memory = NULL;
 
 	size = kw_round_up(size, KW_PAGE_SIZE);
 	if (kw_env_has_hugepages())
 		memory = rte_zmalloc_socket(NULL, size, KW_PAGE_SIZE, node);
-	return memory ? memory : map_near(size, node);
+	if (!memory)
+		memory = map_near(size, node);
+	if (!memory) {
+		kw_error_set(err, -ENOMEM, "no memory for %zu KiB of I/O buffers", size / KW_KIB);
+		return NULL;
+	}
+	if (kw_dma_register(memory, size, err) == 0)
+		return memory;
+	release(memory, size);
+	return NULL;
 }
 
 void kw_dma_free(void *memory, size_t size)
 {
 	if (!memory)
 		return;
-	if (kw_env_has_hugepages() && rte_mem_virt2memseg_list(memory))
-		rte_free(memory);
-	else
-		munmap(memory, size);
+	kw_dma_unregister(memory);
+	release(memory, size);
 }
 
 void *kw_sparse_alloc(size_t size)

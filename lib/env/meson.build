@@ -1,4 +1,4 @@
-lib_sources += files('cpu.c', 'eal.c', 'memory.c')
+lib_sources += files('cpu.c', 'dma.c', 'eal.c', 'memory.c')
 
 # Only DPDK's include paths are taken, since its other flags would replace our -march. The EAL is
 # linked statically, because the shared one loads every driver that is installed.

@@ -84,6 +84,12 @@ static kw_status check_size(const struct attempt *attempt)
 	uint32_t limit =
 		cmd->connect.qid == 0 ? options->max_admin_depth : options->max_queue_depth;
 
+	if (attempt->queue->is_placed &&
+	    attempt->queue->is_placed_as_admin != (cmd->connect.qid == 0))
+		return refuse_field(attempt, IN_COMMAND(qid),
+				    "the connection was made for the other kind of queue");
+	if (attempt->queue->max_depth > 0)
+		limit = attempt->queue->max_depth;
 	if (cmd->connect.sqsize == 0 || cmd->connect.sqsize >= limit)
 		return refuse_field(attempt, IN_COMMAND(sqsize),
 				    "the queue size is 0 or more than the transport allows");

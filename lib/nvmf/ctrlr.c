@@ -98,7 +98,7 @@ void kw_ctrlr_close_io_queues(struct kw_nvmf_ctrlr *ctrlr)
 
 	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
 		if (queue->qid != 0)
-			kw_queue_disconnect(queue);
+			kw_nvmf_queue_disconnect(queue, NULL);
 	}
 }
 
@@ -109,9 +109,16 @@ void kw_ctrlr_end(struct kw_nvmf_ctrlr *ctrlr, const char *cause)
 	log_change(ctrlr, "ended: ", cause);
 	/* First, so that a host which sees its admin queue close has no I/O queue left. */
 	kw_ctrlr_close_io_queues(ctrlr);
-	kw_queue_disconnect(ctrlr->admin);
+	kw_nvmf_queue_disconnect(ctrlr->admin, NULL);
 	ctrlr->admin = NULL;
 	ctrlr->subsystem->draining++;
+}
+
+uint32_t kw_ctrlr_queue_depth(const struct kw_nvmf_ctrlr *ctrlr)
+{
+	uint32_t depth = ctrlr->transport->options.max_queue_depth;
+
+	return ctrlr->admin->device_depth > 0 ? KW_MIN(depth, ctrlr->admin->device_depth) : depth;
 }
 
 bool kw_ctrlr_has_orphaned_writes(const struct kw_nvmf_ctrlr *ctrlr)

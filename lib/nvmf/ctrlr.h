@@ -86,6 +86,8 @@ void kw_ctrlr_close_io_queues(struct kw_nvmf_ctrlr *ctrlr);
 void kw_ctrlr_end(struct kw_nvmf_ctrlr *ctrlr, const char *cause);
 /* For one that never got its admin queue. */
 void kw_ctrlr_free(struct kw_nvmf_ctrlr *ctrlr);
+/* The most entries that its I/O queues can have. */
+uint32_t kw_ctrlr_queue_depth(const struct kw_nvmf_ctrlr *ctrlr);
 /* Whether a disk still has writes from a queue of it that has closed. */
 bool kw_ctrlr_has_orphaned_writes(const struct kw_nvmf_ctrlr *ctrlr);
 void kw_ctrlr_traffic(const struct kw_nvmf_ctrlr *ctrlr, struct kw_traffic *total);
@@ -111,8 +113,6 @@ void kw_announce_namespace(struct kw_subsystem *subsystem, uint32_t nsid);
 /* Control code: gives a queue to a controller and a pinned reactor. False if it has closed. */
 bool kw_queue_connect(struct kw_nvmf_queue *queue, struct kw_nvmf_ctrlr *ctrlr,
 		      const struct kw_nvme_cmd *connect);
-/* Control code: closes the queue on its reactor. */
-void kw_queue_disconnect(struct kw_nvmf_queue *queue);
 /* Control code: puts the Keep Alive Timer feature into effect. */
 void kw_queue_set_keep_alive(struct kw_nvmf_queue *admin);
 

@@ -23,6 +23,8 @@ int kw_groups_start(struct kw_error *err)
 			.reactor = i < count ? kw_reactor_at(i) : kw_service_reactor(),
 			.index = i,
 		};
+		if (i < count)
+			groups[i].node = kw_cpu_node(kw_reactor_describe(groups[i].reactor).cpu);
 		TAILQ_INIT(&groups[i].queues);
 	}
 	return 0;
@@ -50,19 +52,22 @@ static bool may_serve(const struct kw_group *group)
 	       CPU_ISSET(kw_reactor_describe(group->reactor).cpu, &kw_target.serving_cpus);
 }
 
-static bool is_less_loaded(const struct kw_group *a, const struct kw_group *b, bool admin)
+static bool is_better(const struct kw_group *a, const struct kw_group *b, bool admin, int near_node)
 {
 	if (a->placed_now[admin] != b->placed_now[admin])
 		return a->placed_now[admin] < b->placed_now[admin];
+	if ((a->node == near_node) != (b->node == near_node))
+		return a->node == near_node;
 	return a->placed_ever[admin] < b->placed_ever[admin];
 }
 
-struct kw_group *kw_group_place(bool admin)
+struct kw_group *kw_group_place(bool admin, int near_node)
 {
 	struct kw_group *best = NULL;
 
 	for (unsigned int i = 0; i < kw_reactor_count(); i++) {
-		if (may_serve(&groups[i]) && (!best || is_less_loaded(&groups[i], best, admin)))
+		if (may_serve(&groups[i]) &&
+		    (!best || is_better(&groups[i], best, admin, near_node)))
 			best = &groups[i];
 	}
 	assert(best);

@@ -87,7 +87,7 @@ static void identify_controller(const struct kw_nvmf_ctrlr *ctrlr, struct nvme_i
 	id->aerl = KW_MAX_EVENT_REQUESTS - 1;
 	id->lpa = NVME_CTRL_LPA_EXTENDED;
 	id->kas = options->keep_alive_unit_ms / 100;
-	id->maxcmd = options->max_queue_depth;
+	id->maxcmd = kw_ctrlr_queue_depth(ctrlr);
 	id->sgls = ctrlr->transport->ops->sgl_support;
 	if (kw_is_discovery(ctrlr->subsystem))
 		id->cntrltype = NVME_CTRL_CNTRLTYPE_DISCOVERY;

@@ -70,7 +70,7 @@ void kw_ctrlr_continue_shutdown(struct kw_nvmf_ctrlr *ctrlr)
 
 static uint64_t capabilities(const struct kw_nvmf_ctrlr *ctrlr)
 {
-	return (ctrlr->transport->options.max_queue_depth - 1) | 1ULL << NVME_CAP_CQR_SHIFT |
+	return (kw_ctrlr_queue_depth(ctrlr) - 1) | 1ULL << NVME_CAP_CQR_SHIFT |
 	       READY_TIMEOUT << NVME_CAP_TO_SHIFT |
 	       (uint64_t)NVME_CAP_CSS_NVM << NVME_CAP_CSS_SHIFT;
 }

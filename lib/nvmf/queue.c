@@ -13,14 +13,20 @@ static void enter_group(struct kw_nvmf_queue *queue, struct kw_group *group)
 {
 	queue->group = group;
 	TAILQ_INSERT_TAIL(&group->queues, queue, group_link);
-	group->queue_count++;
+	if (!queue->ctrlr) {
+		group->unconnected++;
+		kw_target.unconnected++;
+	}
 }
 
 static void leave_group(struct kw_nvmf_queue *queue)
 {
 	kw_timer_stop(&queue->deadline);
 	TAILQ_REMOVE(&queue->group->queues, queue, group_link);
-	queue->group->queue_count--;
+	if (!queue->ctrlr) {
+		queue->group->unconnected--;
+		kw_target.unconnected--;
+	}
 }
 
 /* Closing */
@@ -29,10 +35,9 @@ static void free_queue(struct kw_task *task)
 {
 	struct kw_nvmf_queue *queue = KW_CONTAINER_OF(task, struct kw_nvmf_queue, gone);
 
-	if (queue->ctrlr) {
-		kw_group_unplace(queue->group, queue->qid == 0);
+	kw_nvmf_queue_unplace(queue);
+	if (queue->ctrlr)
 		kw_ctrlr_remove_queue(queue->ctrlr, queue);
-	}
 	queue->transport->ops->free_queue(queue);
 	kw_target.queues_in_use--;
 }
@@ -80,14 +85,26 @@ void kw_nvmf_queue_fail(struct kw_nvmf_queue *queue, const char *format, ...)
 	kw_nvmf_queue_close(queue);
 }
 
-static void close_on_reactor(void *queue)
+struct disconnection {
+	struct kw_nvmf_queue *queue;
+	const char *cause;
+};
+
+static void close_on_reactor(void *arg)
 {
-	kw_nvmf_queue_close(queue);
+	const struct disconnection *disconnection = arg;
+
+	if (disconnection->cause)
+		kw_nvmf_queue_fail(disconnection->queue, "%s", disconnection->cause);
+	else
+		kw_nvmf_queue_close(disconnection->queue);
 }
 
-void kw_queue_disconnect(struct kw_nvmf_queue *queue)
+void kw_nvmf_queue_disconnect(struct kw_nvmf_queue *queue, const char *cause)
 {
-	kw_reactor_call(queue->group->reactor, close_on_reactor, queue);
+	struct disconnection disconnection = {.queue = queue, .cause = cause};
+
+	kw_reactor_call(queue->group->reactor, close_on_reactor, &disconnection);
 }
 
 /* Time limits */
@@ -135,71 +152,106 @@ void kw_queue_set_keep_alive(struct kw_nvmf_queue *admin)
 
 bool kw_nvmf_has_room(void)
 {
-	return kw_service_group()->queue_count < MAX_UNCONNECTED_QUEUES;
+	return kw_target.unconnected < MAX_UNCONNECTED_QUEUES;
+}
+
+unsigned int kw_nvmf_queue_place(struct kw_nvmf_queue *queue, bool admin, int near_node)
+{
+	queue->group = kw_group_place(admin, near_node);
+	queue->is_placed = true;
+	queue->is_placed_as_admin = admin;
+	return queue->group->index;
+}
+
+void kw_nvmf_queue_unplace(struct kw_nvmf_queue *queue)
+{
+	if (queue->is_placed)
+		kw_group_unplace(queue->group, queue->is_placed_as_admin);
+	queue->is_placed = false;
+}
+
+static void take_share(struct kw_nvmf_queue *queue)
+{
+	struct kw_buffer_pool *pool =
+		queue->is_placed ? queue->transport->pools[queue->group->index] : NULL;
+
+	kw_buffer_share_init(&queue->buffers, pool, queue->is_placed_as_admin);
 }
 
 void kw_nvmf_queue_open(struct kw_nvmf_queue *queue)
 {
 	kw_target.queues_in_use++;
 	queue->depth = KW_UNCONNECTED_DEPTH;
+	if (queue->max_depth > 0)
+		queue->depth = KW_MIN(queue->depth, queue->max_depth);
 	queue->flow_control = true;
 	queue->gate.drained.run = on_drained;
 	queue->deadline.expired = on_deadline;
-	kw_buffer_share_init(&queue->buffers, NULL, false);
-	enter_group(queue, kw_service_group());
+	take_share(queue);
+	enter_group(queue, queue->is_placed ? queue->group : kw_service_group());
 	kw_timer_start(&queue->deadline, kw_ticks_from_ms(CONNECT_TIMEOUT_MS));
 }
 
-struct move {
+struct connecting {
 	struct kw_nvmf_queue *queue;
 	struct kw_nvmf_ctrlr *ctrlr;
 	const struct kw_nvme_cmd *connect;
-	struct kw_group *group;
-	bool left;
+	bool is_open;
 };
 
-static void leave_old_reactor(void *arg)
+static void take_connect(const struct connecting *connecting)
 {
-	struct move *move = arg;
-	struct kw_nvmf_queue *queue = move->queue;
+	const struct kw_nvme_cmd *cmd = connecting->connect;
+	struct kw_nvmf_queue *queue = connecting->queue;
 
-	if (queue->state == KW_QUEUE_CLOSED)
+	queue->state = cmd->connect.qid == 0 ? KW_QUEUE_ADMIN : KW_QUEUE_IO;
+	queue->qid = cmd->connect.qid;
+	queue->depth = cmd->connect.sqsize + 1;
+	queue->head = 1;
+	queue->flow_control = !(cmd->connect.attributes & KW_CONNECT_NO_SQ_FLOW);
+	queue->ctrlr = connecting->ctrlr;
+	queue->subsystem = connecting->ctrlr->subsystem;
+	enter_group(queue, queue->group);
+	if (queue->qid == 0)
+		apply_keep_alive(queue);
+}
+
+static void begin_on_reactor(void *arg)
+{
+	struct connecting *connecting = arg;
+	struct kw_nvmf_queue *queue = connecting->queue;
+
+	connecting->is_open = queue->state != KW_QUEUE_CLOSED;
+	if (!connecting->is_open)
 		return;
-	queue->transport->ops->leave(queue);
 	leave_group(queue);
-	move->left = true;
+	if (queue->is_placed)
+		take_connect(connecting);
+	else
+		queue->transport->ops->leave(queue);
 }
 
 static void join_new_reactor(void *arg)
 {
-	const struct move *move = arg;
-	struct kw_nvmf_queue *queue = move->queue;
-	bool admin = move->connect->connect.qid == 0;
+	const struct connecting *connecting = arg;
 
-	queue->state = admin ? KW_QUEUE_ADMIN : KW_QUEUE_IO;
-	queue->qid = move->connect->connect.qid;
-	queue->depth = move->connect->connect.sqsize + 1;
-	queue->head = 1;
-	queue->flow_control = !(move->connect->connect.attributes & KW_CONNECT_NO_SQ_FLOW);
-	queue->ctrlr = move->ctrlr;
-	queue->subsystem = move->ctrlr->subsystem;
-	kw_buffer_share_init(&queue->buffers, queue->transport->pools[move->group->index], admin);
-	enter_group(queue, move->group);
-	if (admin)
-		apply_keep_alive(queue);
-	queue->transport->ops->join(queue);
+	take_share(connecting->queue);
+	take_connect(connecting);
+	connecting->queue->transport->ops->join(connecting->queue);
 }
 
 bool kw_queue_connect(struct kw_nvmf_queue *queue, struct kw_nvmf_ctrlr *ctrlr,
 		      const struct kw_nvme_cmd *connect)
 {
-	struct move move = {.queue = queue, .ctrlr = ctrlr, .connect = connect};
+	struct connecting connecting = {.queue = queue, .ctrlr = ctrlr, .connect = connect};
 
-	kw_reactor_call(queue->group->reactor, leave_old_reactor, &move);
-	if (!move.left)
+	kw_reactor_call(queue->group->reactor, begin_on_reactor, &connecting);
+	if (!connecting.is_open)
 		return false;
-	move.group = kw_group_place(connect->connect.qid == 0);
-	kw_reactor_call(move.group->reactor, join_new_reactor, &move);
+	if (!queue->is_placed) {
+		kw_nvmf_queue_place(queue, connect->connect.qid == 0, KW_ANY_NODE);
+		kw_reactor_call(queue->group->reactor, join_new_reactor, &connecting);
+	}
 	kw_ctrlr_add_queue(ctrlr, queue);
 	return true;
 }

@@ -15,7 +15,7 @@ struct kw_target kw_target = {
 	.max_subsystems = KW_MAX_SUBSYSTEMS,
 };
 
-static const struct kw_nvmf_transport_ops *const types[] = {&kw_nvmf_tcp};
+static const struct kw_nvmf_transport_ops *const types[] = {&kw_nvmf_tcp, &kw_nvmf_rdma};
 
 const struct kw_nvmf_transport_ops *kw_transport_type(const char *name, struct kw_error *err)
 {
@@ -24,7 +24,7 @@ const struct kw_nvmf_transport_ops *kw_transport_type(const char *name, struct k
 			return types[i];
 	}
 	kw_error_set(err, KW_RPC_INVALID_PARAMS,
-		     "trtype '%s' is not one that the target has: use TCP", name);
+		     "trtype '%s' is not one that the target has: use TCP or RDMA", name);
 	return NULL;
 }
 
@@ -63,14 +63,13 @@ static int create_pools(struct kw_nvmf_transport *transport, struct kw_error *er
 	if (!transport->pools)
 		return kw_fail(err, -ENOMEM, "no memory for a transport");
 	for (unsigned int i = 0; i < kw_reactor_count(); i++) {
-		int node = kw_cpu_node(kw_reactor_describe(kw_reactor_at(i)).cpu);
-
-		transport->pools[i] = kw_buffer_pool_create(transport->options.buffer_count, node);
-		if (!transport->pools[i])
-			return kw_fail(err, -ENOMEM,
-				       "no memory for %u buffers on each reactor; lower "
-				       "num_shared_buffers",
-				       transport->options.buffer_count);
+		transport->pools[i] = kw_buffer_pool_create(transport->options.buffer_count,
+							    kw_group_at(i)->node, err);
+		if (!transport->pools[i]) {
+			kw_error_prefix(err, "num_shared_buffers %u",
+					transport->options.buffer_count);
+			return -1;
+		}
 	}
 	return 0;
 }

@@ -11,10 +11,11 @@ TAILQ_HEAD(kw_queue_list, kw_nvmf_queue);
 struct kw_group {
 	_Alignas(KW_CACHE_LINE) struct kw_reactor *reactor;
 	unsigned int index; /* Of a pinned reactor. */
+	int node;
 
 	/* The reactor's. */
 	struct kw_queue_list queues;
-	uint32_t queue_count;
+	uint32_t unconnected;
 	uint64_t executed_io;
 
 	/* By kind: I/O queues, then admin queues. */
@@ -27,8 +28,8 @@ void kw_groups_stop(void);
 struct kw_group *kw_group_at(unsigned int index);
 /* Where queues wait for their Connect. */
 struct kw_group *kw_service_group(void);
-/* Chooses the group with the fewest queues of the kind, and counts one more there. */
-struct kw_group *kw_group_place(bool admin);
+/* Chooses a group with the fewest queues of the kind, and counts one more there. */
+struct kw_group *kw_group_place(bool admin, int near_node);
 void kw_group_unplace(struct kw_group *group, bool admin);
 
 /* The target as a whole */
@@ -52,6 +53,7 @@ struct kw_target {
 	uint64_t discovery_generation;
 	cpu_set_t serving_cpus;	   /* Empty means every reactor. */
 	unsigned int draining;	   /* Namespaces that are removed but not yet freed. */
+	atomic_uint unconnected;   /* Any thread's. */
 	atomic_uint queues_in_use; /* Any thread's. */
 };
 

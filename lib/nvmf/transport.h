@@ -73,6 +73,9 @@ struct kw_nvmf_queue {
 	/* Counts the requests that the core is executing. A transport may add work of its own. */
 	struct kw_gate gate;
 	struct kw_buffer_share buffers; /* Has no pool until the queue is on a pinned reactor. */
+	/* Limits of the transport's own, or 0: for this queue, and for any on its device. */
+	uint32_t max_depth;
+	uint32_t device_depth;
 	union kw_address local;
 	union kw_address peer;
 
@@ -88,14 +91,24 @@ struct kw_nvmf_queue {
 
 	/* Control code's. */
 	struct kw_task gone;
+	bool is_placed;
+	bool is_placed_as_admin;
 	union kw_address listen_address;
 	TAILQ_ENTRY(kw_nvmf_queue) ctrlr_link;
 };
 
-/* On the service reactor, with `transport`, `local` and `peer` set and the rest zero. */
+/*
+ * Control code, for a transport that knows a queue's kind before Connect and cannot move it later:
+ * chooses its pinned reactor, and returns that one's index. Undo it if the queue is never opened.
+ */
+unsigned int kw_nvmf_queue_place(struct kw_nvmf_queue *queue, bool admin, int near_node);
+void kw_nvmf_queue_unplace(struct kw_nvmf_queue *queue);
+/* On that reactor, or else on the service reactor. `transport`, `local` and `peer` are set. */
 void kw_nvmf_queue_open(struct kw_nvmf_queue *queue);
-/* On the service reactor: false while too many queues wait for their Connect. */
+/* False while too many queues wait for their Connect. */
 bool kw_nvmf_has_room(void);
+/* Control code: closes the queue on its reactor, with a warning if `cause` is not NULL. */
+void kw_nvmf_queue_disconnect(struct kw_nvmf_queue *queue, const char *cause);
 /* On the queue's reactor. Both may be repeated; the queue lasts at least until the pass ends. */
 void kw_nvmf_queue_close(struct kw_nvmf_queue *queue);
 /* Closes it with one warning, which names the peer and the given cause. */
@@ -140,6 +153,19 @@ kw_status kw_req_execute(struct kw_req *req);
 const void *kw_req_borrow(struct kw_req *req);
 void kw_req_end_loan(struct kw_req *req, bool used);
 
+/* For a command whose data should be among the `capsule_length` bytes that came with it. */
+static inline kw_status kw_check_capsule_sgl(const struct kw_nvme_cmd *cmd, uint32_t capsule_length)
+{
+	const struct kw_sgl *sgl = &cmd->sgl;
+
+	if (sgl->type != KW_SGL_IN_CAPSULE || kw_cmd_direction(cmd) == KW_TO_HOST)
+		return NVME_SC_SGL_INVALID_TYPE;
+	if (sgl->address > capsule_length)
+		return NVME_SC_SGL_INVALID_OFFSET;
+	return sgl->length <= capsule_length - sgl->address ? NVME_SC_SUCCESS
+							    : NVME_SC_SGL_INVALID_DATA;
+}
+
 static inline struct kw_nvme_cpl kw_req_completion(const struct kw_req *req, kw_status status)
 {
 	return (struct kw_nvme_cpl){
@@ -154,6 +180,7 @@ static inline struct kw_nvme_cpl kw_req_completion(const struct kw_req *req, kw_
 struct kw_nvmf_transport_ops {
 	const char *name;
 	enum nvmf_trtype type;
+	union nvmf_tsas address_subtype; /* For the discovery log. */
 	uint32_t default_in_capsule_size;
 	uint32_t sgl_support;	     /* Identify's SGLS. */
 	const char *const *settings; /* The parameters that only it reports. Ends with NULL. */
@@ -169,14 +196,18 @@ struct kw_nvmf_transport_ops {
 	void (*unlisten)(void *listener);
 	/* The queue is closed and its gate has drained. */
 	void (*free_queue)(struct kw_nvmf_queue *queue);
+	/* Optional: adds to its entry in nvmf_get_stats. */
+	void (*add_stats)(struct kw_nvmf_transport *transport, unsigned int reactor_index,
+			  json_t *entry);
 
 	/* On the queue's reactor */
 	void (*complete)(struct kw_req *req, kw_status status);
 	/* Cuts the peer off, and lets go of every request that is not being executed. */
 	void (*close)(struct kw_nvmf_queue *queue);
-	/* Connect moves a queue: `leave` runs on its old reactor, and `join` on the new one. */
+	/* Connect moves a queue that was not placed: it leaves one reactor, and joins another. */
 	void (*leave)(struct kw_nvmf_queue *queue);
 	void (*join)(struct kw_nvmf_queue *queue);
 };
 
+extern const struct kw_nvmf_transport_ops kw_nvmf_rdma;
 extern const struct kw_nvmf_transport_ops kw_nvmf_tcp;

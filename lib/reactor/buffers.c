@@ -4,6 +4,7 @@
  */
 #include "reactor/reactor.h"
 
+#include <errno.h>
 #include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 
@@ -159,6 +160,12 @@ void kw_buffer_cancel(struct kw_buffer_share *share, struct kw_buffer_waiter *wa
 		join_line(share);
 }
 
+void kw_buffer_cancel_all(struct kw_buffer_share *share)
+{
+	leave_line(share);
+	TAILQ_INIT(&share->waiters);
+}
+
 bool kw_buffer_share_holds(const struct kw_buffer_share *share, uint32_t size)
 {
 	return share->held[class_of(size)] > 0;
@@ -198,7 +205,7 @@ static void fill_classes(struct kw_buffer_pool *pool, uint32_t small_count)
 	}
 }
 
-struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node)
+struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw_error *err)
 {
 	size_t buffers = 0;
 	size_t bytes = 0;
@@ -209,11 +216,13 @@ struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node)
 	}
 	struct kw_buffer_pool *pool = calloc(1, sizeof(*pool) + buffers * sizeof(void *));
 
-	if (!pool)
+	if (!pool) {
+		kw_error_set(err, -ENOMEM, "no memory for a buffer pool");
 		return NULL;
+	}
 	pool->serve.run = serve_lines;
 	pool->memory_size = bytes;
-	pool->memory = kw_dma_alloc(bytes, node);
+	pool->memory = kw_dma_alloc(bytes, node, err);
 	if (!pool->memory) {
 		free(pool);
 		return NULL;

@@ -195,7 +195,7 @@ bool kw_control_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
 struct kw_buffer_pool;
 
 /* `count` is the number of small buffers; larger classes have at most 512, 128 and 16. */
-struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node);
+struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw_error *err);
 void kw_buffer_pool_destroy(struct kw_buffer_pool *pool);
 /* Any thread: how many requests have had to wait. */
 uint64_t kw_buffer_pool_waits(const struct kw_buffer_pool *pool);
@@ -229,6 +229,7 @@ void kw_buffer_put(struct kw_buffer_share *share, void *buffer, uint32_t size);
 /* Whether the share holds a buffer of the class that serves this size. */
 bool kw_buffer_share_holds(const struct kw_buffer_share *share, uint32_t size);
 void kw_buffer_cancel(struct kw_buffer_share *share, struct kw_buffer_waiter *waiter);
+void kw_buffer_cancel_all(struct kw_buffer_share *share);
 
 #define KW_SCRATCH_SIZE (256 * KW_KIB)
 

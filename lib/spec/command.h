@@ -28,6 +28,8 @@ const char *kw_status_name(kw_status status);
 enum kw_sgl_type {
 	KW_SGL_DATA_BLOCK = 0x00,
 	KW_SGL_IN_CAPSULE = 0x01, /* `address` is an offset into the capsule's data. */
+	KW_SGL_KEYED = 0x40,
+	KW_SGL_KEYED_INVALIDATE = 0x4f, /* The response may invalidate the key. */
 	KW_SGL_TRANSPORT = 0x5a,
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "spec/command.h"
+#include "spec/rdma.h"
 #include "spec/tcp_pdu.h"
 #include "spec/tcp_reader.h"
 #include "spec/transport_id.h"

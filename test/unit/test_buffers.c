@@ -28,7 +28,7 @@ static int create_pool(void **state)
 {
 	if (embed_reactor(state) < 0)
 		return -1;
-	pool = kw_buffer_pool_create(POOL_COUNT, KW_ANY_NODE);
+	pool = kw_buffer_pool_create(POOL_COUNT, KW_ANY_NODE, &(struct kw_error){0});
 	memset(users, 0, sizeof(users));
 	for (size_t i = 0; i < USERS; i++)
 		kw_buffer_share_init(&users[i].share, pool, i == 0);

@@ -171,7 +171,7 @@ static void dma_memory_is_aligned_and_zeroed(void **state)
 	static const size_t sizes[] = {1, KW_PAGE_SIZE + 1, 2 * KW_MIB, 3 * KW_MIB + 5};
 
 	for (size_t i = 0; i < KW_COUNT_OF(sizes); i++) {
-		uint8_t *memory = kw_dma_alloc(sizes[i], KW_ANY_NODE);
+		uint8_t *memory = kw_dma_alloc(sizes[i], KW_ANY_NODE, &(struct kw_error){0});
 
 		assert_non_null(memory);
 		assert_int_equal((uintptr_t)memory % KW_PAGE_SIZE, 0);

@@ -65,7 +65,7 @@ static json_t *get_queues(const struct kw_args *args, struct kw_error *err)
 
 struct sample {
 	const struct kw_group *group;
-	uint32_t queue_count;
+	uint32_t unconnected;
 	uint64_t executed_io;
 };
 
@@ -73,7 +73,7 @@ static void sample_on_reactor(void *arg)
 {
 	struct sample *sample = arg;
 
-	sample->queue_count = sample->group->queue_count;
+	sample->unconnected = sample->group->unconnected;
 	sample->executed_io = sample->group->executed_io;
 }
 
@@ -89,22 +89,27 @@ static json_t *describe_group(const struct kw_group *group)
 {
 	json_t *entry = json_pack("{so}", "name", group_name(group->index));
 	json_t *transports = json_array();
-	const struct kw_nvmf_transport *transport;
+	struct sample sample = take_sample(group);
+	struct kw_nvmf_transport *transport;
 	uint64_t waits = 0;
 
+	if (group->index == 0)
+		sample.unconnected += take_sample(kw_service_group()).unconnected;
 	TAILQ_FOREACH(transport, &kw_target.transports, link) {
-		json_array_append_new(transports,
-				      json_pack("{ss}", "trtype", transport->ops->name));
+		json_t *part = json_pack("{ss}", "trtype", transport->ops->name);
+
+		if (transport->ops->add_stats)
+			transport->ops->add_stats(transport, group->index, part);
+		json_array_append_new(transports, part);
 		waits += kw_buffer_pool_waits(transport->pools[group->index]);
 	}
 	kw_set_uint(entry, "admin_qpairs", group->placed_ever[true]);
 	kw_set_uint(entry, "io_qpairs", group->placed_ever[false]);
 	kw_set_uint(entry, "current_admin_qpairs", group->placed_now[true]);
 	kw_set_uint(entry, "current_io_qpairs", group->placed_now[false]);
-	kw_set_uint(entry, "current_unassociated_qpairs",
-		    group->index == 0 ? take_sample(kw_service_group()).queue_count : 0);
+	kw_set_uint(entry, "current_unassociated_qpairs", sample.unconnected);
 	kw_set_uint(entry, "pending_bdev_io", waits);
-	kw_set_uint(entry, "completed_nvme_io", take_sample(group).executed_io);
+	kw_set_uint(entry, "completed_nvme_io", sample.executed_io);
 	json_object_set_new(entry, "transports", transports);
 	return entry;
 }
@@ -147,10 +152,11 @@ static const struct kw_rpc_method status_methods[] = {
 	{
 		.name = "nvmf_get_stats",
 		.help = "Count each reactor's queues and commands",
-		.result = "`{tick_rate, poll_groups}`. `admin_qpairs` and `io_qpairs` count all "
-			  "there "
-			  "have been, and `pending_bdev_io` the commands that had to wait for a "
-			  "buffer. Connections that have yet to connect count in the first group",
+		.result =
+			"`{tick_rate, poll_groups}`. `admin_qpairs` and `io_qpairs` count all "
+			"there "
+			"have been, and `pending_bdev_io` the commands that had to wait for a "
+			"buffer. TCP connections that have yet to connect count in the first group",
 		.params = stats_params,
 		.output = KW_PRINT_JSON,
 		.handler = get_stats,

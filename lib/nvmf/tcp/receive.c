@@ -56,12 +56,7 @@ static kw_status check_sgl(const struct kw_nvme_cmd *cmd, uint32_t capsule_lengt
 
 	if (capsule_length == 0 && (sgl->type == KW_SGL_TRANSPORT || sgl->length == 0))
 		return NVME_SC_SUCCESS;
-	if (sgl->type != KW_SGL_IN_CAPSULE || kw_cmd_direction(cmd) == KW_TO_HOST)
-		return NVME_SC_SGL_INVALID_TYPE;
-	if (sgl->address > capsule_length)
-		return NVME_SC_SGL_INVALID_OFFSET;
-	return sgl->length <= capsule_length - sgl->address ? NVME_SC_SUCCESS
-							    : NVME_SC_SGL_INVALID_DATA;
+	return kw_check_capsule_sgl(cmd, capsule_length);
 }
 
 /* All of the slot's data has arrived, and `status` says whether it is of any use. */

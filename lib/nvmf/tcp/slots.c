@@ -140,11 +140,8 @@ void kw_tcp_slot_release(struct kw_tcp_connection *connection, struct kw_tcp_slo
 
 void kw_tcp_slots_abandon(struct kw_tcp_connection *connection)
 {
-	struct kw_buffer_share *share = &connection->queue.buffers;
-
 	/* First, or a buffer that is given up would start one of them. */
-	while (!TAILQ_EMPTY(&share->waiters))
-		kw_buffer_cancel(share, TAILQ_FIRST(&share->waiters));
+	kw_buffer_cancel_all(&connection->queue.buffers);
 	STAILQ_INIT(&connection->outbox);
 	for (uint32_t i = 0; i < connection->slots_touched; i++) {
 		struct kw_tcp_slot *slot = &connection->slots[i];
