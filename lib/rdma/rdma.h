@@ -77,9 +77,9 @@ struct kw_rdma_domain {
 /* For the device that an ID is bound to. Every caller with one role gets the same domain. */
 struct kw_rdma_domain *kw_rdma_domain_get(struct ibv_context *verbs, enum kw_rdma_role role,
 					  struct kw_error *err);
-void kw_rdma_domain_put(struct kw_rdma_domain *domain);
+void kw_rdma_domain_put(struct kw_rdma_domain *shared);
 /* The kernel cannot finish removing such a device until everything on it is destroyed. */
-bool kw_rdma_domain_is_gone(const struct kw_rdma_domain *domain);
+bool kw_rdma_domain_is_gone(const struct kw_rdma_domain *shared);
 
 /* On the I/O path: the registration that holds all these bytes, or NULL. */
 static inline const struct ibv_mr *kw_rdma_find_memory(const struct kw_rdma_domain *domain,

@@ -3,6 +3,7 @@ cmocka = dependency('cmocka', required: false, disabler: true)
 unit_tests = [
   'util',
   'env',
+  'dma',
   'reactor',
   'reactor_threads',
   'buffers',

@@ -219,13 +219,15 @@ struct kw_controller *kw_controller_attach(const char *name, const struct kw_nvm
 	if (!controller)
 		return NULL;
 	controller->references++;
-	bool attached = connect_and_make_disks(controller, *options, err) == 0;
-
-	controller->attached = attached;
-	if (!attached)
+	if (connect_and_make_disks(controller, *options, err) < 0) {
 		remove_controller(controller);
-	kw_controller_release(controller);
-	return attached ? controller : NULL;
+		kw_controller_release(controller);
+		return NULL;
+	}
+	controller->attached = true;
+	/* The list's reference remains. */
+	controller->references--;
+	return controller;
 }
 
 /* Detaching and resetting */
