@@ -35,7 +35,7 @@ while IFS= read -r file; do
 	case $file in
 	*.c) c_files+=("$file") c_sources+=("$file") ;;
 	*.h) c_files+=("$file") ;;
-	test/*.py) python_files+=("$file") ;;
+	test/*.py | test/vm/run) python_files+=("$file") ;;
 	*.py) python_files+=("$file") python_sources+=("$file") ;;
 	*.sh | .ci/run) shell_files+=("$file") ;;
 	esac

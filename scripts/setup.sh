@@ -13,7 +13,10 @@ packages=(
 	libibverbs-dev librdmacm-dev liburing-dev uuid-dev
 	dpkg-dev fio
 )
-test_packages=(libcmocka-dev python3-venv)
+test_packages=(
+	libcmocka-dev python3-venv
+	busybox-static e2fsprogs ibverbs-providers iproute2 kmod nvme-cli qemu-system-x86 xz-utils
+)
 options=(-Dbuildtype=debugoptimized -Db_lto=true)
 
 for_tests=false
@@ -28,6 +31,7 @@ done
 if $for_tests; then
 	install_packages "${packages[@]}" "${test_packages[@]}"
 	install_python_tools requirements.txt
+	"$VENV/bin/python" "$ROOT/test/vm/run" --prepare
 	options+=(-Dwerror=true)
 else
 	install_packages "${packages[@]}"

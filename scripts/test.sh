@@ -2,10 +2,11 @@
 # usage: scripts/test.sh [PART]... [PYTEST ARGUMENT]...
 #
 # Sets up as scripts/setup.sh --test does, runs the tests, and counts them in its last line.
-# With no argument it runs both kinds of test in all three builds. Parts narrow that:
+# With no argument it runs every kind of test in all three builds. Parts narrow that:
 #
 #   plain, asan, tsan   the builds: optimised; ASan with UBSan; ThreadSanitizer
 #   unit, functional    the kinds: cmocka; pytest (under a sanitizer, those marked `sanitize`)
+#   vm                  and pytest with a QEMU guest (likewise, but not under ThreadSanitizer)
 #   lint                scripts/lint.sh, which runs only when it is named
 #
 # Other arguments go to pytest, and select the functional tests of the plain build unless a build
@@ -19,7 +20,7 @@ while (($#)); do
 	case $1 in
 	-h | --help) usage && exit ;;
 	plain | asan | tsan) builds+=("$1") ;;
-	unit | functional) kinds+=("$1") ;;
+	unit | functional | vm) kinds+=("$1") ;;
 	lint) lint=true ;;
 	*) break ;;
 	esac
@@ -32,7 +33,7 @@ if (($#)); then
 elif ! $lint || ((${#kinds[@]})); then
 	((${#builds[@]})) || builds=(plain asan tsan)
 fi
-((${#kinds[@]})) || kinds=(unit functional)
+((${#kinds[@]})) || kinds=(unit functional vm)
 
 cd "$ROOT"
 passed=0 failed=0 skipped=0 summary=()
@@ -73,10 +74,20 @@ run_unit() {
 }
 
 # shellcheck disable=SC2329 # stage() calls it.
+run_pytest() {
+	KEELWAY_BUILD=$directory "${launcher[@]}" "$VENV/bin/python" -m pytest --quiet --durations=5 \
+		--junitxml="$results/pytest.xml" "$@" "${selection[@]}" "${pytest_arguments[@]}"
+}
+
+# shellcheck disable=SC2329 # stage() calls it.
 run_functional() {
-	KEELWAY_BUILD=$directory "${launcher[@]}" "$VENV/bin/python" -m pytest --quiet \
-		--numprocesses=auto --maxprocesses=8 --dist=worksteal --durations=5 \
-		--junitxml="$results/pytest.xml" "${selection[@]}" "${pytest_arguments[@]}"
+	run_pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+}
+
+# One at a time, since a guest keeps two processors busy.
+# shellcheck disable=SC2329 # stage() calls it.
+run_vm() {
+	run_pytest -o testpaths=test/vm -o timeout=600
 }
 
 test_build() {
@@ -93,6 +104,7 @@ test_build() {
 			-Dc_args=-fno-sanitize-recover=all || return 0
 	fi
 	for kind in "${kinds[@]}"; do
+		[[ "$1 $kind" != "tsan vm" ]] || continue
 		stage "$1 $kind" "run_$kind" || true
 	done
 }

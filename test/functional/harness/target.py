@@ -30,6 +30,7 @@ class Export:
     nqn: str
     address: str
     port: int
+    trtype: str = "TCP"
 
     @property
     def adrfam(self):
@@ -39,7 +40,7 @@ class Export:
     def listen_address(self):
         """The address as the RPC methods take it."""
         return {
-            "trtype": "TCP",
+            "trtype": self.trtype,
             "adrfam": self.adrfam,
             "traddr": self.address,
             "trsvcid": str(self.port),
@@ -81,18 +82,21 @@ class Target:
         request = {"jsonrpc": "2.0", "id": 1, "method": method}
         if params:
             request["params"] = params
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(RPC_TIMEOUT_S)
-            connection.connect(self.socket_path)
-            connection.sendall(json.dumps(request, default=str).encode())
-            with connection.makefile("rb") as stream:
-                line = stream.readline()
+        line = self._exchange(json.dumps(request, default=str).encode())
         if not line:
             raise ConnectionResetError(f"nvmf_tgt closed the socket without answering {method}")
         reply = json.loads(line)
         if "error" in reply:
             raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
         return reply["result"]
+
+    def _exchange(self, request):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(RPC_TIMEOUT_S)
+            connection.connect(self.socket_path)
+            connection.sendall(request)
+            with connection.makefile("rb") as stream:
+                return stream.readline()
 
     def export(
         self, *bdev_names, nqn=DEFAULT_NQN, address="127.0.0.1", port=None, **transport_options

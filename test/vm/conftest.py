@@ -1,0 +1,109 @@
+"""Fixtures for the tests that need a guest. docs/testing.md describes them."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import sanitizers
+from lab import Guest, GuestTarget, Machine, soft_roce
+
+LOGS = pytest.StashKey[dict]()
+FAILED = pytest.StashKey[bool]()
+LOG_LINES_SHOWN = 100
+# What a busy outer machine causes.
+STALL_WARNINGS = ("hrtimer: interrupt took", "clocksource", "sched: .* throttling", "hogged CPU")
+
+
+class Lab:
+    """Keeps one guest running for as long as tests pass and ask for the same machine."""
+
+    def __init__(self):
+        self._guest = None
+
+    def guest(self, machine):
+        if not self._guest or self._guest.machine != machine:
+            self.discard()
+            self._guest = Guest(machine)
+        return self._guest
+
+    def discard(self):
+        if self._guest:
+            self._guest.close()
+        self._guest = None
+
+
+@pytest.fixture(scope="session")
+def _lab():
+    lab = Lab()
+    yield lab
+    lab.discard()
+
+
+@pytest.fixture
+def machine():
+    """A module overrides this to get other hardware."""
+    return Machine()
+
+
+def _check_and_tidy(guest, log_start, report_dir):
+    for process in guest.processes:
+        process.kill()
+        process.wait()
+    guest.processes.clear()
+    if reports := sanitizers.reports(report_dir):
+        pytest.fail("\n".join(reports), pytrace=False)
+    if warnings := guest.unexpected_warnings(log_start):
+        pytest.fail("\n".join(["The guest's kernel warned:", *warnings]), pytrace=False)
+
+
+@pytest.fixture
+def guest(request, _lab, machine):
+    """Has one soft-RoCE device. A kernel warning or a sanitizer's report fails the test."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(_lab.discard)
+        guest = _lab.guest(machine)
+        soft_roce.restore(guest)
+        report_dir = Path(tempfile.mkdtemp(prefix="sanitizers-", dir=guest.shared))
+        guest.env = sanitizers.environment(report_dir)
+        guest.expected_warnings = list(STALL_WARNINGS)
+        log_start = guest.mark_kernel_log()
+        logs = request.node.stash.setdefault(LOGS, {})
+        logs["the guest's kernel"] = lambda: guest.kernel_log()[log_start:]
+        yield guest
+        _check_and_tidy(guest, log_start, report_dir)
+        if not request.node.stash.get(FAILED, False):
+            on_failure.pop_all()
+
+
+@pytest.fixture
+def start_target(request, guest):
+    """Starts nvmf_tgt in the guest with the given arguments, and waits until it is ready."""
+    with contextlib.ExitStack() as teardown:
+
+        def start(*args, **options):
+            target = GuestTarget(guest, *args, **options)
+            teardown.callback(target.close)
+            request.node.stash[LOGS][f"nvmf_tgt {target.pid}"] = target.log
+            target.wait_ready()
+            return target
+
+        yield start
+
+
+@pytest.fixture
+def target(start_target):
+    return start_target()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    # A failure at teardown carries the log in its message.
+    if report.failed and call.when != "teardown":
+        item.stash[FAILED] = True
+        for name, read in item.stash.get(LOGS, {}).items():
+            tail = "\n".join(read().splitlines()[-LOG_LINES_SHOWN:])
+            report.sections.append((f"Log of {name}", tail))
+    return report

@@ -1,0 +1,9 @@
+"""A QEMU guest with the kernel drivers that the outer machine may lack. See docs/testing.md."""
+
+from . import soft_roce
+from .guest import Guest, Process
+from .image import LabError
+from .machine import Machine
+from .target import GuestTarget
+
+__all__ = ["Guest", "GuestTarget", "LabError", "Machine", "Process", "soft_roce"]

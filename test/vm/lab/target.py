@@ -1,0 +1,50 @@
+"""nvmf_tgt in a guest, driven from outside."""
+
+import itertools
+
+from harness import BUILD, Export, Target, sanitizers
+from harness.target import DEFAULT_NQN
+
+from . import soft_roce
+
+_numbers = itertools.count()
+
+
+class GuestTarget(Target):
+    """Pinned to the second processor by default, which leaves the first to the kernel and hosts."""
+
+    def __init__(self, guest, *args, cpumask="0x2", env=None):
+        self.guest = guest
+        self.socket_path = f"/run/keelway-{next(_numbers)}.sock"
+        self._waits_for_rpc = "--wait-for-rpc" in args
+        self._end_was_seen = False
+        cores = ["-m", cpumask] if cpumask else []
+        command = [BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *args]
+        self.process = guest.start(command, env=env)
+        self.pid = self.process.pid
+
+    def _exchange(self, request):
+        return self.guest.exchange(self.socket_path, request)
+
+    def export(
+        self, *bdev_names, trtype="TCP", nqn=DEFAULT_NQN, address=None, port=4420, **options
+    ):
+        """Serves the bdevs, as namespaces 1 and up of a new subsystem, to any host."""
+        existing = [each["trtype"] for each in self.rpc("nvmf_get_transports")]
+        if options or trtype.upper() not in existing:
+            self.rpc("nvmf_create_transport", trtype=trtype, **options)
+        export = Export(nqn, address or soft_roce.address(), port, trtype.upper())
+        self.rpc("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
+        for name in bdev_names:
+            self.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": name})
+        self.rpc("nvmf_subsystem_add_listener", nqn=nqn, listen_address=export.listen_address)
+        return export
+
+    def log(self):
+        return self.process.output
+
+    def close(self):
+        """Fails unless the target ends cleanly. A crash that the test missed is caught here."""
+        status = 0 if self._end_was_seen else self.stop()
+        assert not sanitizers.has_report(self.log()), f"nvmf_tgt has a report:\n{self.log()}"
+        assert status == 0, f"nvmf_tgt exited with {status}:\n{self.log()}"
