@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <string.h>
 
+#define OLD_WRITES_PATIENCE_MS 2000
+
 /* Where Connect Invalid Parameters points. */
 #define IN_COMMAND(field) offsetof(struct kw_nvme_cmd, connect.field)
 #define IN_DATA(field) (1U << 16 | offsetof(struct nvmf_connect_data, field))
@@ -124,9 +126,12 @@ static kw_status connect_admin_queue(const struct attempt *attempt)
 	if (attempt->data.cntlid != KW_CNTLID_DYNAMIC)
 		return refuse_field(attempt, IN_DATA(cntlid),
 				    "only dynamic controllers exist here");
-	if (has_unfinished_writes(attempt))
+	if (has_unfinished_writes(attempt)) {
+		if (attempt->req->paused_ms < OLD_WRITES_PATIENCE_MS)
+			return KW_STATUS_PENDING;
 		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
 			      "a disk still has writes from this host's last connection");
+	}
 	int result = kw_ctrlr_create(&ctrlr, attempt->subsystem, attempt->queue->transport);
 
 	if (result < 0)

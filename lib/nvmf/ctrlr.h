@@ -128,7 +128,10 @@ struct kw_command {
 	kw_status (*check)(struct kw_req *req);
 	/* On the reactor. It may return KW_STATUS_PENDING, and call kw_req_complete() later. */
 	kw_status (*execute)(struct kw_req *req);
-	/* In its place, on the control thread. Data for the host starts as zeros. */
+	/*
+	 * In its place, on the control thread. Data for the host starts as zeros. KW_STATUS_PENDING
+	 * has it run again after a pause, which adds to the request's `paused_ms`.
+	 */
 	kw_status (*control)(struct kw_req *req);
 	bool changes_blocks;
 	uint16_t optional; /* Its bit in ONCS, if it has one. */

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#define PAUSE_MS 5
+
 static kw_status choose_fabrics_command(struct kw_req *req)
 {
 	enum kw_queue_state state = req->queue->state;
@@ -101,6 +103,11 @@ static void complete_on_reactor(struct kw_task *task)
 {
 	struct kw_req *req = KW_CONTAINER_OF(task, struct kw_req, task);
 
+	if (req->status == KW_STATUS_PENDING) {
+		req->paused_ms += PAUSE_MS;
+		kw_timer_start(&req->pause, kw_ticks_from_ms(PAUSE_MS));
+		return;
+	}
 	/* Its Connect was refused, and the host may try another. */
 	if (req->queue->state == KW_QUEUE_CONNECTING)
 		req->queue->state = KW_QUEUE_NEW;
@@ -123,9 +130,23 @@ static void run_in_control(struct kw_task *task)
 	kw_post(req->queue->group->reactor, task);
 }
 
+static void try_again(struct kw_timer *pause)
+{
+	struct kw_req *req = KW_CONTAINER_OF(pause, struct kw_req, pause);
+
+	if (req->queue->state == KW_QUEUE_CLOSED) {
+		kw_req_complete(req, NVME_SC_ABORT_QUEUE);
+		return;
+	}
+	req->task = (struct kw_task){.run = run_in_control};
+	kw_control_post(&req->task);
+}
+
 kw_status kw_req_pass_to_control(struct kw_req *req)
 {
 	req->task = (struct kw_task){.run = run_in_control};
+	req->pause = (struct kw_timer){.expired = try_again};
+	req->paused_ms = 0;
 	kw_control_post(&req->task);
 	return KW_STATUS_PENDING;
 }

@@ -138,7 +138,11 @@ struct kw_req {
 	uint64_t namespace_serial;
 	union {
 		struct kw_io io;
-		struct kw_task task;
+		struct {
+			struct kw_task task;
+			struct kw_timer pause;
+			uint32_t paused_ms;
+		};
 	};
 };
 

@@ -8,7 +8,7 @@ import pytest
 
 from harness import host, nvme, wait_until
 from harness.nvme import Property
-from harness.nvme_tcp import CommandError
+from harness.nvme_tcp import HOST_NQN, CommandError
 from harness.nvmf import KIB, OTHER_HOST, add_ram_disk, check_io, wait_for_controllers
 
 pytest_plugins = ["harness.nvmf_fixtures"]
@@ -72,7 +72,7 @@ def test_no_further_range_is_deallocated_for_a_host_that_has_gone(target, backin
 
 
 def test_a_host_cannot_come_back_while_its_old_write_may_still_land(
-    target, backing, export, attach
+    target, backing, export, attach, dial
 ):
     def states():
         return {each["state"] for each in target.rpc("nvmf_subsystem_get_qpairs", nqn=export.nqn)}
@@ -89,5 +89,7 @@ def test_a_host_cannot_come_back_while_its_old_write_may_still_land(
             attach(export)
         assert raised.value.status == nvme.Status.CONNECT_CONTROLLER_BUSY
         attach(export, hostnqn=OTHER_HOST).close()
-    wait_for_controllers(target, export, 0)
+        patient = dial(export)
+        connect = patient.submit(nvme.connect(export.nqn, HOST_NQN))
+    assert patient.wait(connect).status == nvme.Status.SUCCESS
     check_io(attach(export).io_queue(), nsid=2)
