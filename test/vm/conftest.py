@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import sanitizers
-from lab import Guest, GuestTarget, Machine, soft_roce
+from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce
 
 LOGS = pytest.StashKey[dict]()
 FAILED = pytest.StashKey[bool]()
@@ -95,6 +95,14 @@ def start_target(request, guest):
 @pytest.fixture
 def target(start_target):
     return start_target()
+
+
+@pytest.fixture
+def linux(guest, start_target):
+    """Linux's host. It depends on start_target so that it disconnects before the targets stop."""
+    host = LinuxHost(guest)
+    yield host
+    host.disconnect_all()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,7 +3,8 @@
 from . import soft_roce
 from .guest import Guest, Process
 from .image import LabError
+from .linux_host import LinuxHost
 from .machine import Machine
 from .target import GuestTarget
 
-__all__ = ["Guest", "GuestTarget", "LabError", "Machine", "Process", "soft_roce"]
+__all__ = ["Guest", "GuestTarget", "LabError", "LinuxHost", "Machine", "Process", "soft_roce"]

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import syslog
 import tempfile
 from pathlib import Path
 
@@ -223,6 +224,7 @@ class Guest:
     def unexpected_warnings(self, since):
         """The kernel's warnings, and worse, from an offset that mark_kernel_log() gave."""
         end = self.mark_kernel_log()
-        warnings = re.findall(r"^<[0-4]>.*", self.kernel_log()[since:end], re.MULTILINE)
+        lines = re.finditer(r"^<(\d+)>.*", self.kernel_log()[since:end], re.MULTILINE)
+        warnings = [line[0] for line in lines if int(line[1]) % 8 <= syslog.LOG_WARNING]
         expected = self.expected_warnings
         return [line for line in warnings if not any(re.search(each, line) for each in expected)]
