@@ -93,6 +93,7 @@ int kw_rdma_cq_create(struct kw_rdma_cq *cq, struct kw_rdma_domain *domain, uint
 
 	*cq = (struct kw_rdma_cq){
 		.domain = domain,
+		.most = domain->limits.max_cqe,
 		.channel = ibv_create_comp_channel(domain->verbs),
 		.poller = {.poll = poll_cq, .prepare_sleep = prepare_sleep},
 		.watch.ready = on_notification,
@@ -114,10 +115,11 @@ int kw_rdma_cq_create(struct kw_rdma_cq *cq, struct kw_rdma_domain *domain, uint
 bool kw_rdma_cq_reserve(struct kw_rdma_cq *cq, uint32_t entries)
 {
 	uint64_t needed = (uint64_t)cq->reserved + entries;
-	uint64_t most = cq->domain->limits.max_cqe;
 
+	if (needed > cq->most)
+		return false;
 	if (needed > cq->size) {
-		if (needed > most || ibv_resize_cq(cq->cq, (int)KW_MIN(2 * needed, most)) != 0)
+		if (ibv_resize_cq(cq->cq, (int)KW_MIN(2 * needed, cq->most)) != 0)
 			return false;
 		cq->size = cq->cq->cqe;
 	}

@@ -113,6 +113,7 @@ struct kw_rdma_cq {
 	struct ibv_comp_channel *channel;
 	struct kw_rdma_domain *domain;
 	uint32_t reserved; /* Control code's. */
+	uint32_t most;	   /* That it grows to: the device's limit, unless its owner lowers it. */
 	_Atomic uint32_t size;
 	bool armed;
 	struct kw_poller poller;
