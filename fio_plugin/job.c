@@ -107,6 +107,12 @@ static void channel_closed(struct kw_task *task)
 	KW_CONTAINER_OF(task, struct disk, closed)->job->open_channels--;
 }
 
+/* A job that goes on would refill the buffer of a write that its device has yet to read. */
+static bool must_keep_waiting(const struct kw_job *job)
+{
+	return job->in_flight > 0 && !*job->options.interrupted;
+}
+
 /* Afterwards nothing is in flight as far as fio knows, and the reactor is never polled again. */
 static void stop(struct kw_job *job, int error, const char *cause)
 {
@@ -123,8 +129,8 @@ static void stop(struct kw_job *job, int error, const char *cause)
 	uint64_t deadline =
 		kw_ticks() + kw_ticks_from_ms(gave_up ? INTERRUPT_DRAIN_MS : KW_DRAIN_TIMEOUT_MS);
 
-	while (job->open_channels > 0 && kw_ticks() < deadline)
-		kw_reactor_wait(KW_MIN(deadline, kw_now() + job->check_ticks));
+	while (job->open_channels > 0 && (kw_ticks() < deadline || must_keep_waiting(job)))
+		kw_reactor_wait(kw_now() + job->check_ticks);
 
 	for (unsigned int i = 0; i < job->options.depth; i++) {
 		if (job->requests[i].in_flight)
