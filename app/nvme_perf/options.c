@@ -33,7 +33,8 @@ static const struct flag {
 	const char *value; /* NULL if it takes none. */
 	const char *help;  /* NULL if it is not shown. */
 } flags[] = {
-	{'r', "transport", "ID", "'trtype:TCP traddr:A trsvcid:P [subnqn:N] [ns:1]'; repeatable"},
+	{'r', "transport", "ID",
+	 "'trtype:TCP|RDMA traddr:A trsvcid:P [subnqn:N] [ns:1]'; repeatable"},
 	{'q', "io-depth", "N", "I/Os in flight for each namespace and core"},
 	{'o', "io-size", "BYTES", "size of an I/O: 512, 4k, 1M"},
 	{'w', "io-pattern", "NAME", "read, write, rw, randread, randwrite or randrw"},

@@ -275,12 +275,22 @@ static void load(struct perf_run *run)
 	run->interrupted = signalled;
 }
 
+/* Closing a queue never waits for the target. */
+static void close_streams(const struct perf_run *run)
+{
+	call_each(run, perf_stream_close);
+	for (struct perf_stream *stream = run->streams; stream < end_of(run); stream++) {
+		while (stream->open_queues > 0)
+			usleep(CHECK_US);
+	}
+}
+
 int perf_run_measure(struct perf_run *run, struct kw_error *err)
 {
 	int result = connect_streams(run, err);
 
 	if (result == 0)
 		load(run);
-	call_each(run, perf_stream_close);
+	close_streams(run);
 	return result;
 }

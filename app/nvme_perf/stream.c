@@ -5,6 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+struct perf_queue {
+	struct perf_stream *stream;
+	struct kw_nvme_queue *nvme;
+	struct kw_task closed;
+};
+
 /* One slot of the depth, with its own buffer. It keeps to one queue. */
 struct perf_io {
 	struct perf_stream *stream;
@@ -198,18 +204,26 @@ void perf_stream_read_back(struct perf_stream *stream)
 
 /* Queues */
 
+static void queue_closed(struct kw_task *task)
+{
+	KW_CONTAINER_OF(task, struct perf_queue, closed)->stream->open_queues--;
+}
+
 int perf_stream_open(struct perf_stream *stream, struct kw_error *err)
 {
 	const struct perf_options *options = stream->options;
 
 	for (uint32_t i = 0; i < options->queue_count; i++) {
-		stream->queues[i] = kw_nvme_queue_open(stream->device->ctrlr, err);
-		if (!stream->queues[i]) {
+		struct kw_nvme_queue *queue = kw_nvme_queue_open(stream->device->ctrlr, err);
+
+		if (!queue) {
 			kw_error_prefix(err, "%s", stream->device->name);
 			return -1;
 		}
+		stream->queues[i] = (struct perf_queue){stream, queue, {.run = queue_closed}};
+		stream->open_queues++;
 		for (uint32_t slot = i; slot < options->depth; slot += options->queue_count)
-			stream->ios[slot].queue = stream->queues[i];
+			stream->ios[slot].queue = queue;
 	}
 	return 0;
 }
@@ -219,15 +233,15 @@ void perf_stream_update_connected(struct perf_stream *stream)
 	bool connected = true;
 
 	for (uint32_t i = 0; i < stream->options->queue_count; i++)
-		connected &= kw_nvme_queue_is_connected(stream->queues[i]);
+		connected &= kw_nvme_queue_is_connected(stream->queues[i].nvme);
 	stream->connected = connected;
 }
 
 void perf_stream_close(struct perf_stream *stream)
 {
 	perf_stream_stop(stream);
-	for (uint32_t i = 0; i < stream->options->queue_count && stream->queues[i]; i++)
-		kw_nvme_queue_close(stream->queues[i]);
+	for (uint32_t i = 0; i < stream->options->queue_count && stream->queues[i].nvme; i++)
+		kw_nvme_queue_close(stream->queues[i].nvme, &stream->queues[i].closed);
 }
 
 /* Memory */
@@ -284,7 +298,7 @@ int perf_stream_init(struct perf_stream *stream, uint64_t seed, struct kw_error 
 		.unit_size = options->io_size,
 	};
 
-	stream->queues = calloc(options->queue_count, sizeof(struct kw_nvme_queue *));
+	stream->queues = calloc(options->queue_count, sizeof(*stream->queues));
 	stream->ios = calloc(options->depth, sizeof(*stream->ios));
 	stream->commands =
 		calloc((size_t)options->depth * stream->commands_per_io, sizeof(*stream->commands));

@@ -27,6 +27,7 @@ struct perf_stream {
 	kw_counter errors;
 	atomic_bool connected;
 	atomic_bool busy;
+	atomic_uint open_queues;
 
 	/* The results, for when it is closed. */
 	uint64_t writes;
@@ -43,7 +44,7 @@ struct perf_stream {
 	uint64_t random_state;
 	uint64_t start_ticks;
 	struct perf_zipf zipf;
-	struct kw_nvme_queue **queues;
+	struct perf_queue *queues;
 	struct perf_io *ios;
 	struct perf_command *commands;
 	char *buffers;
@@ -64,5 +65,5 @@ void perf_stream_end_warmup(struct perf_stream *stream);
 void perf_stream_stop(struct perf_stream *stream);
 /* For a stream that is not busy: checks every unit that it wrote. */
 void perf_stream_read_back(struct perf_stream *stream);
-/* Fails whatever is still in flight. */
+/* Fails whatever is still in flight, by the time that `open_queues` is 0. */
 void perf_stream_close(struct perf_stream *stream);

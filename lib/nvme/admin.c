@@ -9,8 +9,6 @@
 #define KAS_UNIT_MS 100
 /* A target that makes its keep-alive timer longer than this cannot hold up our I/O for longer. */
 #define TARGET_KEEP_ALIVE_MAX_MS 600000U
-/* For a target that sets no limit, or a larger one. */
-#define TRANSFER_MAX (16 * KW_MIB)
 /* Write Zeroes counts at most 65536 blocks, of 512 bytes or more. */
 #define ZEROES_MAX (32 * KW_MIB)
 #define VERSION_1_2 0x10200
@@ -203,12 +201,14 @@ static void learn_session(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl
 	*session = (struct kw_nvme_session){
 		.cntlid = ctrlr->admin->session.cntlid,
 		.depth = id->maxcmd ? KW_MIN(depth, id->maxcmd) : depth,
-		.max_transfer = size_limit(ctrlr, id->mdts, TRANSFER_MAX),
+		.max_transfer = size_limit(ctrlr, id->mdts, ctrlr->transport->max_transfer),
+		.sgl_support = id->sgls,
 		.retry_delay_ms = {0, id->crdt1 * CRDT_UNIT_MS, id->crdt2 * CRDT_UNIT_MS,
 				   id->crdt3 * CRDT_UNIT_MS},
 	};
 	if (capsule > sizeof(struct kw_nvme_cmd) && id->icdoff == 0)
-		session->capsule_data = KW_MIN(capsule - sizeof(struct kw_nvme_cmd), TRANSFER_MAX);
+		session->capsule_data =
+			KW_MIN(capsule - sizeof(struct kw_nvme_cmd), session->max_transfer);
 }
 
 static void learn_info(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *id)

@@ -14,7 +14,7 @@
 
 static_assert(QUEUE_SIZE_MAX < KW_NVME_SLOT_MASK, "command ID 0xffff is reserved");
 
-static const struct kw_nvme_transport *const transports[] = {&kw_nvme_tcp};
+static const struct kw_nvme_transport *const transports[] = {&kw_nvme_tcp, &kw_nvme_rdma};
 
 static const struct kw_nvme_transport *find_transport(const char *name, struct kw_error *err)
 {

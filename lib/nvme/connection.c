@@ -31,12 +31,19 @@ void kw_nvme_queue_wind_clock(struct kw_nvme_queue *queue)
 	kw_timer_start(&queue->timer, kw_ticks_from_ms(period_ms));
 }
 
+void kw_nvme_queue_set_depth(struct kw_nvme_queue *queue, uint16_t depth)
+{
+	queue->session.depth = depth;
+	queue->free_count = 0;
+	for (uint16_t i = depth; i > 0; i--)
+		queue->free_slots[queue->free_count++] = i - 1;
+}
+
 void kw_nvme_queue_dial(struct kw_nvme_queue *queue)
 {
 	queue->state = KW_QUEUE_DIALING;
 	queue->dial_deadline_ms = queue->clock_ms + queue->options->connect_timeout_ms;
-	for (uint16_t i = queue->session.depth; i > 0; i--)
-		queue->free_slots[queue->free_count++] = i - 1;
+	kw_nvme_queue_set_depth(queue, queue->session.depth);
 	kw_nvme_queue_wind_clock(queue);
 	queue->transport->connect(queue);
 }
@@ -54,23 +61,36 @@ void kw_nvme_queue_ready(struct kw_nvme_queue *queue)
 	kw_defer(&queue->pump, KW_STAGE_SUBMIT);
 }
 
+static void go_down(struct kw_nvme_queue *queue)
+{
+	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
+
+	queue->state = KW_QUEUE_DOWN;
+	kw_nvme_reclaim(queue);
+	pthread_mutex_lock(&ctrlr->mutex);
+	ctrlr->qid_taken[queue->qid] = false;
+	pthread_mutex_unlock(&ctrlr->mutex);
+}
+
 void kw_nvme_queue_hang_up(struct kw_nvme_queue *queue)
 {
 	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
 
-	if (queue->state == KW_QUEUE_DOWN)
+	if (queue->state == KW_QUEUE_DOWN || queue->state == KW_QUEUE_HANGING_UP)
 		return;
 	bool lost_writes = kw_nvme_writes_in_flight(queue);
 
-	queue->state = KW_QUEUE_DOWN;
+	queue->state = KW_QUEUE_HANGING_UP;
 	atomic_store_explicit(&queue->ready_epoch, KW_NVME_NO_EPOCH, memory_order_relaxed);
-	queue->transport->disconnect(queue, lost_writes);
-	kw_nvme_reclaim(queue);
-	pthread_mutex_lock(&ctrlr->mutex);
-	ctrlr->qid_taken[queue->qid] = false;
-	if (lost_writes)
+	if (lost_writes) {
+		pthread_mutex_lock(&ctrlr->mutex);
 		ctrlr->lost_write_epoch = KW_MAX(ctrlr->lost_write_epoch, queue->session.epoch);
-	pthread_mutex_unlock(&ctrlr->mutex);
+		pthread_mutex_unlock(&ctrlr->mutex);
+	}
+	if (queue->transport->disconnect(queue, lost_writes))
+		go_down(queue);
+	else if (queue->is_admin)
+		kw_nvme_reclaim(queue); /* The owners of its commands do not wait. */
 }
 
 /* Only a reset makes sure that the target has dropped the commands of a broken queue. */
@@ -200,6 +220,8 @@ static bool has_passed(const struct kw_nvme_queue *queue, uint64_t deadline_ms)
 
 static void check_deadlines(struct kw_nvme_queue *queue)
 {
+	if (queue->state == KW_QUEUE_HANGING_UP)
+		return;
 	if (queue->state == KW_QUEUE_DIALING) {
 		if (has_passed(queue, queue->dial_deadline_ms))
 			kw_nvme_queue_fail(queue, KW_ENDED_BY_US, "no answer within %u ms",
@@ -317,18 +339,37 @@ struct kw_nvme_queue *kw_nvme_queue_open(struct kw_nvme_ctrlr *ctrlr, struct kw_
 	return queue;
 }
 
-void kw_nvme_queue_close(struct kw_nvme_queue *queue)
+static void finish_closing(struct kw_nvme_queue *queue)
 {
 	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
 
-	kw_nvme_queue_hang_up(queue);
 	while (has_waiting(queue))
 		kw_nvme_fail_waiting(queue, NVME_SC_ABORT_QUEUE);
 	kw_defer_cancel(&queue->pump);
 	kw_timer_stop(&queue->timer);
+	kw_defer(queue->closed, KW_STAGE_SEND);
 	kw_nvme_queue_destroy(queue);
+	kw_nvme_release(ctrlr);
+}
+
+void kw_nvme_queue_disconnected(struct kw_nvme_queue *queue)
+{
+	go_down(queue);
+	if (queue->closed)
+		finish_closing(queue);
+	else if (!queue->is_admin)
+		kw_defer(&queue->pump, KW_STAGE_SUBMIT);
+}
+
+void kw_nvme_queue_close(struct kw_nvme_queue *queue, struct kw_task *closed)
+{
+	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
+
+	queue->closed = closed;
+	kw_nvme_queue_hang_up(queue);
 	pthread_mutex_lock(&ctrlr->mutex);
 	ctrlr->open_queues--;
 	pthread_mutex_unlock(&ctrlr->mutex);
-	kw_nvme_release(ctrlr);
+	if (queue->state == KW_QUEUE_DOWN)
+		finish_closing(queue);
 }

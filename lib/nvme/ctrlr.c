@@ -17,6 +17,7 @@
 #define STABLE_MS 1000
 #define DRAIN_MS 1000
 #define DRAIN_POLL_MS 2
+#define HANG_UP_POLL_MS 1
 #define SHUTDOWN_MS 2000
 
 static void end_errand(struct kw_nvme_ctrlr *ctrlr, kw_status status)
@@ -97,8 +98,19 @@ static void loss_expired(struct kw_timer *timer)
 	give_up(ctrlr);
 }
 
+/* True, with the timer set to ask again, while the last admin connection is still ending. */
+static bool awaits_hang_up(struct kw_nvme_ctrlr *ctrlr, struct kw_timer *timer)
+{
+	if (ctrlr->admin->state != KW_QUEUE_HANGING_UP)
+		return false;
+	kw_timer_start(timer, kw_ticks_from_ms(HANG_UP_POLL_MS));
+	return true;
+}
+
 static void start_attempt(struct kw_nvme_ctrlr *ctrlr)
 {
+	if (awaits_hang_up(ctrlr, &ctrlr->step_timer))
+		return;
 	kw_timer_stop(&ctrlr->step_timer);
 	ctrlr->phase = KW_PHASE_STARTING;
 	publish_state(ctrlr, KW_NVME_CONNECTING);
@@ -218,7 +230,8 @@ static void leave(struct kw_timer *timer)
 	struct kw_nvme_ctrlr *ctrlr = KW_CONTAINER_OF(timer, struct kw_nvme_ctrlr, leave_timer);
 
 	if (ctrlr->phase == KW_PHASE_GONE) {
-		finish(ctrlr);
+		if (!awaits_hang_up(ctrlr, timer))
+			finish(ctrlr);
 		return;
 	}
 	if (ctrlr->phase != KW_PHASE_LIVE) {

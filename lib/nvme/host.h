@@ -182,7 +182,7 @@ void kw_nvme_scan_abandon(struct kw_nvme_ctrlr *ctrlr);
 
 /* queue.c: commands */
 
-/* The core has at most five of these in flight, so there is always a slot. */
+/* The core has at most KW_NVME_DEPTH_MIN of these in flight, so there is always a slot. */
 void kw_nvme_send(struct kw_nvme_command *command);
 /* Sends what is parked, as far as there are slots. */
 void kw_nvme_dispatch(struct kw_nvme_queue *queue);

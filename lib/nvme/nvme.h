@@ -12,11 +12,21 @@ struct kw_nvme_queue;
 
 /* Controllers (control code) */
 
+/* A zero means the default. */
+struct kw_nvme_rdma_options {
+	uint32_t retry_count; /* Of a packet that is not acknowledged; 7 at most, and by default. */
+	uint32_t ack_timeout; /* The time is 4.096 us times two to this power. */
+	uint32_t tos;
+	uint32_t max_cq_size;
+	uint32_t resolve_timeout_ms;
+};
+
 /* A zero means the default, which for a time-out is never "none". */
 struct kw_nvme_options {
 	struct kw_transport_id id; /* With no `hostnqn`, the machine's is used. */
 	bool header_digest;
 	bool data_digest;
+	struct kw_nvme_rdma_options rdma;
 	uint32_t io_queues;  /* How many to ask for. */
 	uint32_t queue_size; /* Commands in flight on each; the target may allow fewer. */
 	uint32_t keep_alive_ms;
@@ -130,8 +140,11 @@ int kw_nvme_discover(const struct kw_nvme_options *options, struct kw_transport_
 struct kw_nvme_queue *kw_nvme_queue_open(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err);
 /* Any thread may ask. */
 bool kw_nvme_queue_is_connected(const struct kw_nvme_queue *queue);
-/* Fails the requests it still has, and frees it. Not from inside a request's `done`. */
-void kw_nvme_queue_close(struct kw_nvme_queue *queue);
+/*
+ * Once no device can touch their buffers: fails the requests it still has, frees it, and defers
+ * `closed`. Keep the reactor polled until then. Not from inside a request's `done`.
+ */
+void kw_nvme_queue_close(struct kw_nvme_queue *queue, struct kw_task *closed);
 
 /* The caller owns it, sets the first group of fields, and gets them back unchanged. */
 struct kw_nvme_request {

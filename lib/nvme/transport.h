@@ -7,6 +7,8 @@
 /* A command ID is a slot's index, and above that a count of the slot's uses. */
 #define KW_NVME_SLOT_BITS 12
 #define KW_NVME_SLOT_MASK ((1U << KW_NVME_SLOT_BITS) - 1)
+/* The most commands that the core has on an admin queue at once. */
+#define KW_NVME_DEPTH_MIN 5
 
 /* One command in flight. */
 struct kw_nvme_slot {
@@ -44,6 +46,7 @@ struct kw_nvme_session {
 	uint16_t cntlid;
 	uint16_t depth;
 	uint32_t capsule_data; /* The bytes that an I/O command may carry along. */
+	uint32_t sgl_support;  /* SGLS */
 	uint32_t max_transfer;
 	uint64_t linger_ms;	    /* How long it may run our commands once we fall silent. */
 	uint32_t retry_delay_ms[4]; /* By a status's CRD field. */
@@ -67,6 +70,7 @@ struct kw_nvme_queue {
 		KW_QUEUE_DOWN,
 		KW_QUEUE_DIALING,
 		KW_QUEUE_READY,
+		KW_QUEUE_HANGING_UP, /* Its requests stay in their slots meanwhile. */
 	} state;
 	_Atomic uint32_t ready_epoch; /* Equals the controller's only while I/O may be sent. */
 	uint16_t free_count;
@@ -74,6 +78,7 @@ struct kw_nvme_queue {
 	struct kw_nvme_requests parked;
 	struct kw_nvme_requests delayed;
 	struct kw_task pump;
+	struct kw_task *closed; /* Set once its owner has closed it. */
 
 	/*
 	 * The clock advances by one period each time the timer fires. So no command reads the time,
@@ -93,7 +98,8 @@ struct kw_nvme_queue {
 
 struct kw_nvme_transport {
 	const char *name;
-	uint8_t trtype; /* As in the discovery log. */
+	uint8_t trtype;	       /* As in the discovery log. */
+	uint32_t max_transfer; /* A power of two; the controller may allow less. */
 
 	/* Control code, which may block: checks the address, and fills in what `id` leaves out. */
 	int (*resolve)(struct kw_transport_id *id, struct kw_nvme_route *route,
@@ -108,10 +114,14 @@ struct kw_nvme_transport {
 	 */
 	void (*connect)(struct kw_nvme_queue *queue);
 	/*
-	 * Forgets every command and touches no buffer again. With `discard`, what has not left yet
-	 * must never arrive. May be called from inside kw_nvme_complete() and kw_nvme_queue_fail().
+	 * Forgets every command. With `discard`, what has not left yet must never arrive. May be
+	 * called from inside kw_nvme_complete() and kw_nvme_queue_fail().
+	 *
+	 * True if nothing will touch a buffer again. Otherwise kw_nvme_queue_disconnected() says so
+	 * later, without waiting for the peer. Only I/O queues keep their buffers until then, so an
+	 * admin command's data must never be given to a device in place.
 	 */
-	void (*disconnect)(struct kw_nvme_queue *queue, bool discard);
+	bool (*disconnect)(struct kw_nvme_queue *queue, bool discard);
 	/* Takes the command, to send with the others of this pass. Neither completes nor fails. */
 	void (*submit)(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot);
 	/* `command` has its queue, time-out and `then`. A register's value comes as its result. */
@@ -120,6 +130,7 @@ struct kw_nvme_transport {
 };
 
 extern const struct kw_nvme_transport kw_nvme_tcp;
+extern const struct kw_nvme_transport kw_nvme_rdma;
 
 /* For transports */
 
@@ -136,7 +147,11 @@ static inline struct kw_nvme_slot *kw_nvme_find_slot(struct kw_nvme_queue *queue
 /* Frees the slot and tells the caller, who may submit more or end the connection. */
 void kw_nvme_complete(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot, kw_status status,
 		      uint64_t result);
+/* While it connects, before its first command: for a connection that holds fewer than was asked. */
+void kw_nvme_queue_set_depth(struct kw_nvme_queue *queue, uint16_t depth);
 void kw_nvme_queue_ready(struct kw_nvme_queue *queue);
+/* May free the queue. Not from inside a call from the core. */
+void kw_nvme_queue_disconnected(struct kw_nvme_queue *queue);
 
 enum kw_nvme_ending {
 	KW_ENDED_BY_US, /* The target may not know, and may still run our commands. */

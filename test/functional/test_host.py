@@ -96,7 +96,7 @@ def test_refused_attach_names_the_cause_and_changes_nothing(target, initiator, d
         (-22, "subnqn is missing", {"subnqn": None}),
         (-22, "hostnqn", {"hostnqn": "me"}),
         (-22, "control character", {"name": "a\nb"}),
-        (-22, "'RDMA' is not a transport", {"trtype": "RDMA"}),
+        (-22, "'FC' is not a transport", {"trtype": "FC"}),
         (-22, "'PCIe' is not a transport", {"trtype": "PCIe", "traddr": "0000:17:00.0"}),
         (-22, "ctrlr_loss_timeout_sec is 0", {"reconnect_delay_sec": 1}),
         (-22, "must be 1 or more", {"ctrlr_loss_timeout_sec": -1}),

@@ -13,7 +13,7 @@
 #define ID_PARAM(field, cli, help, is_required) \
 	{#field, KW_PARAM_STRING, cli, help, .required = (is_required), .max = ID_SIZE(field) - 1}
 #define PATH_PARAMS(is_required) \
-	ID_PARAM(trtype, "-t", "Transport: TCP", is_required), \
+	ID_PARAM(trtype, "-t", "Transport: TCP or RDMA", is_required), \
 	ID_PARAM(traddr, "-a", "The target's address or host name", is_required), \
 	ID_PARAM(adrfam, "-f", "IPv4 or IPv6", false), \
 	ID_PARAM(trsvcid, "-s", "The target's port, usually 4420", false), \
@@ -166,8 +166,8 @@ static const struct kw_rpc_param attach_params[] = {
 	 .required = true, .min = 1, .max = KW_CONTROLLER_NAME_MAX},
 	PATH_PARAMS(true),
 	ID_PARAM(hostnqn, "-q", "NQN of this host; the machine's if not given", false),
-	{"hdgst", KW_PARAM_BOOL, "-e", .help = "Protect PDU headers with a CRC32C digest"},
-	{"ddgst", KW_PARAM_BOOL, "-d", .help = "Protect data with a CRC32C digest"},
+	{"hdgst", KW_PARAM_BOOL, "-e", .help = "TCP: protect PDU headers with a CRC32C digest"},
+	{"ddgst", KW_PARAM_BOOL, "-d", .help = "TCP: protect data with a CRC32C digest"},
 	{"fabrics_connect_timeout_us", KW_PARAM_UINT, "--fabrics-timeout",
 	 .help = "Microseconds for each step of connecting; 0 for tcp_connect_timeout_ms"},
 	{"num_io_queues", KW_PARAM_UINT, NULL, "I/O queues to ask for; each core or job uses one",

@@ -130,11 +130,12 @@ void kw_nvme_disk_close_channel(struct kw_bdev_channel *channel, struct kw_task 
 		LIST_REMOVE(lane, link);
 	pthread_mutex_unlock(&path->lanes_lock);
 	if (was_last) {
-		kw_nvme_queue_close(lane->queue);
+		kw_nvme_queue_close(lane->queue, closed);
 		free(lane);
+	} else {
+		kw_defer(closed, KW_STAGE_SEND);
 	}
 	free(user);
-	kw_defer(closed, KW_STAGE_SEND);
 }
 
 void kw_path_visit_uses(struct kw_path *path, void (*visit)(const struct kw_path_use *, void *),

@@ -95,6 +95,12 @@ static json_t *set_options(const struct kw_args *args, struct kw_error *err)
 	override_from_us(&options.admin_timeout_ms, args, "timeout_admin_us");
 	override(&options.keep_alive_ms, args, "keep_alive_timeout_ms");
 	override(&options.connect_timeout_ms, args, "tcp_connect_timeout_ms");
+	override(&options.rdma.retry_count, args, "retry_count");
+	override(&options.rdma.retry_count, args, "transport_retry_count");
+	override(&options.rdma.ack_timeout, args, "transport_ack_timeout");
+	override(&options.rdma.tos, args, "transport_tos");
+	override(&options.rdma.max_cq_size, args, "rdma_max_cq_size");
+	override(&options.rdma.resolve_timeout_ms, args, "rdma_cm_event_timeout_ms");
 	if (kw_arg_given(args, "bdev_retry_count"))
 		options.retry_count = (int32_t)kw_arg_int(args, "bdev_retry_count");
 	if (record_options(args, err) < 0)
@@ -140,9 +146,26 @@ static const struct kw_rpc_param options_params[] = {
 	KW_IGNORED("generate_uuids", BOOL, NULL, "Derive a missing UUID: always done"),
 	{"delay_cmd_submit", KW_PARAM_BOOL, "!-d !--disable-delay-cmd-submit",
 	 "Send commands in batches: always done", .fallback = "true", .use = KW_PARAM_IGNORED},
-	KW_IGNORED("transport_retry_count", UINT, "-c", "Retries within the transport"),
-	KW_IGNORED("retry_count", UINT, "-n", "Older name of transport_retry_count"),
-	KW_IGNORED("transport_ack_timeout", UINT, "-e", "Time for a packet to be acknowledged"),
+	{"transport_retry_count", KW_PARAM_UINT, "-c",
+	 "RDMA: retries of a packet that is not acknowledged; 0, or more than 7, for 7",
+	 .max = UINT32_MAX},
+	{"retry_count", KW_PARAM_UINT, "-n", "Older name of transport_retry_count",
+	 .max = UINT32_MAX},
+	{"transport_ack_timeout", KW_PARAM_UINT, "-e",
+	 "RDMA: a packet is repeated after 4.096 us times two to this power; 0 for the fabric's "
+	 "time",
+	 .max = 31},
+	{"transport_tos", KW_PARAM_UINT, .help = "RDMA: the IP type of service; 0 for the system's",
+	 .max = UINT8_MAX},
+	{"rdma_max_cq_size", KW_PARAM_UINT,
+	 .help = "RDMA: most entries in a completion queue; 0 for the device's limit",
+	 .max = UINT32_MAX},
+	{"rdma_cm_event_timeout_ms", KW_PARAM_UINT,
+	 .help = "RDMA: milliseconds to resolve an address or a route; 0 for the connect time-out",
+	 .max = INT32_MAX},
+	KW_IGNORED(
+		"rdma_srq_size", UINT, "-q",
+		"RDMA: size of a shared receive queue; each queue has its own, of 16-byte buffers"),
 	KW_IGNORED("nvme_adminq_poll_period_us", UINT, "-p", "How often admin queues are polled"),
 	KW_IGNORED("nvme_ioq_poll_period_us", UINT, "-i", "How often I/O queues are polled"),
 	KW_IGNORED("io_queue_requests", UINT, "-s", "Request structures for each queue"),
@@ -156,10 +179,6 @@ static const struct kw_rpc_param options_params[] = {
 	KW_LACKING("nvme_error_stat", BOOL, "-m", "Count errors by NVMe status"),
 	KW_LACKING("io_path_stat", BOOL, NULL, "Count I/O by path"),
 	KW_LACKING("disable_auto_failback", BOOL, "-f", "Stay on a path after a failover"),
-	KW_LACKING("transport_tos", UINT, NULL, "Type of service, for RDMA"),
-	KW_LACKING("rdma_srq_size", UINT, "-q", "Size of a shared receive queue"),
-	KW_LACKING("rdma_max_cq_size", UINT, NULL, "Largest completion queue"),
-	KW_LACKING("rdma_cm_event_timeout_ms", UINT, NULL, "Time for an RDMA connection event"),
 	KW_LACKING("rdma_umr_per_io", BOOL, NULL, "Register memory for each I/O"),
 	{"multipath_opts", KW_PARAM_OBJECT, .help = "Multipath", .members = kw_multipath_params},
 	{0},

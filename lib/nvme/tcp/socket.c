@@ -6,6 +6,8 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
+#define TRANSFER_MAX (16 * KW_MIB)
+
 void kw_host_tcp_broken(struct kw_host_tcp *tcp, int error)
 {
 	if (error == -ESHUTDOWN || error == -ECONNRESET || error == -EPIPE)
@@ -58,13 +60,13 @@ static void connect_socket(struct kw_nvme_queue *queue)
 	STAILQ_INIT(&tcp->line);
 }
 
-static void disconnect_socket(struct kw_nvme_queue *queue, bool discard)
+static bool disconnect_socket(struct kw_nvme_queue *queue, bool discard)
 {
 	struct kw_host_tcp *tcp = kw_host_tcp_of(queue);
 	int fd = tcp->watch.fd;
 
 	if (tcp->stream.state == KW_HOST_TCP_CLOSED)
-		return;
+		return true;
 	tcp->stream.state = KW_HOST_TCP_CLOSED;
 	kw_defer_cancel(&tcp->send);
 	kw_watch_stop(&tcp->watch);
@@ -75,6 +77,7 @@ static void disconnect_socket(struct kw_nvme_queue *queue, bool discard)
 		setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
 	}
 	close(fd);
+	return true;
 }
 
 static struct kw_nvme_queue *create(uint16_t capacity)
@@ -96,6 +99,7 @@ static void destroy(struct kw_nvme_queue *queue)
 const struct kw_nvme_transport kw_nvme_tcp = {
 	.name = "TCP",
 	.trtype = NVMF_TRTYPE_TCP,
+	.max_transfer = TRANSFER_MAX,
 	.resolve = kw_nvme_fabrics_resolve,
 	.create = create,
 	.destroy = destroy,
