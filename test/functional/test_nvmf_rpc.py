@@ -3,6 +3,7 @@
 import socket
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -110,6 +111,12 @@ def test_bad_transports(target):
         ({"dif_insert_or_strip": True}, EITHER, "dif_insert_or_strip"),
     ]
     check_errors(target, "nvmf_create_transport", cases, trtype="TCP")
+
+
+@pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="this machine has RDMA")
+def test_with_no_rdma_device_the_error_says_how_to_get_one(target):
+    case = ({"trtype": "rdma"}, NO_DEVICE, "no RDMA device", "rdma link add rxe0 type rxe")
+    check_errors(target, "nvmf_create_transport", [case])
 
 
 def test_a_max_io_size_above_the_largest_buffer_is_lowered(target, attach):

@@ -13,13 +13,13 @@ _numbers = itertools.count()
 class GuestTarget(Target):
     """Pinned to the second processor by default, which leaves the first to the kernel and hosts."""
 
-    def __init__(self, guest, *args, cpumask="0x2", env=None):
+    def __init__(self, guest, *args, cpumask="0x2", env=None, launcher=()):
         self.guest = guest
         self.socket_path = f"/run/keelway-{next(_numbers)}.sock"
         self._waits_for_rpc = "--wait-for-rpc" in args
         self._end_was_seen = False
         cores = ["-m", cpumask] if cpumask else []
-        command = [BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *args]
+        command = [*launcher, BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *args]
         self.process = guest.start(command, env=env)
         self.pid = self.process.pid
 
