@@ -3,3 +3,9 @@ executable(
   'rdma_probe.c',
   dependencies: [keelway_dep, dependency('libibverbs'), dependency('librdmacm')],
 )
+
+executable(
+  'rdma_host',
+  'rdma_host.c',
+  dependencies: [keelway_dep, cmocka, dependency('libibverbs'), dependency('librdmacm')],
+)

@@ -4,7 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness.fio import job_file
+from harness import sanitizers
+from harness.fio import ENGINE, job_file, write_config
 
 from .guest import TIMEOUT_S
 
@@ -12,7 +13,7 @@ from .guest import TIMEOUT_S
 class KernelFio:
     """Starts jobs on the kernel's block devices. `shared` goes in the global section."""
 
-    def __init__(self, guest, jobs, **shared):
+    def __init__(self, guest, jobs, env=None, **shared):
         folder = Path(tempfile.mkdtemp(prefix="fio-", dir=guest.shared))
         defaults = {"ioengine": "libaio", "direct": 1, "allow_file_create": 0}
         # Calibrating the processor's clock is slow under emulation.
@@ -20,7 +21,7 @@ class KernelFio:
         (folder / "jobs").write_text(job_file(None, jobs, **defaults | shared))
         self._report = folder / "report"
         command = ["fio", "--output-format=json", "--output=report", "--eta=never", "jobs"]
-        self.process = guest.start(command, cwd=folder)
+        self.process = guest.start(command, cwd=folder, env=env)
 
     def is_running(self):
         """For waits: fails the test at once if fio has ended."""
@@ -44,3 +45,21 @@ class KernelFio:
         jobs = json.loads(text[text.index("{\n") :])["jobs"]
         assert not any(job["error"] for job in jobs), self.process.output
         return jobs
+
+
+class EngineFio(KernelFio):
+    """Starts jobs on our engine, whose bdevs the (method, params) pairs in `calls` make."""
+
+    def __init__(self, guest, calls, jobs, **shared):
+        folder = Path(tempfile.mkdtemp(prefix="bdevs-", dir=guest.shared))
+        config = write_config(folder / "bdev.json", *calls)
+        engine = {"ioengine": ENGINE, "spdk_json_conf": config}
+        super().__init__(guest, jobs, env=engine_environment(guest), **engine | shared)
+
+
+def engine_environment(guest):
+    """fio itself is not instrumented, and leaks."""
+    return {
+        "LD_PRELOAD": " ".join(sanitizers.runtimes()),
+        "ASAN_OPTIONS": guest.env.get("ASAN_OPTIONS", "") + ":detect_leaks=0",
+    }
