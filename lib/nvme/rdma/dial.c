@@ -206,13 +206,19 @@ static int take_step(struct kw_host_link *link, const struct kw_rdma_event *even
 
 /* Events */
 
+/* On iWARP, an adapter that gave up on a silent peer may report just the same. */
+static bool peer_hung_up(const struct kw_host_link *link, const struct kw_rdma_event *event)
+{
+	return event->type == RDMA_CM_EVENT_DISCONNECTED && event->status == 0 && link->domain &&
+	       !link->domain->is_iwarp;
+}
+
 static void on_event(struct kw_rdma_endpoint *endpoint, const struct kw_rdma_event *event)
 {
 	struct kw_host_link *link = KW_CONTAINER_OF(endpoint, struct kw_host_link, endpoint);
-	bool by_peer = event->type == RDMA_CM_EVENT_DISCONNECTED && event->status == 0;
 
 	if (!link->has_ended && take_step(link, event, &link->failure) < 0)
-		end(link, by_peer ? KW_ENDED_BY_PEER : KW_ENDED_BY_US);
+		end(link, peer_hung_up(link, event) ? KW_ENDED_BY_PEER : KW_ENDED_BY_US);
 }
 
 static void on_qp_event(struct kw_rdma_endpoint *endpoint, enum ibv_event_type type)
