@@ -269,13 +269,25 @@ void kw_host_link_dial(struct kw_task *task)
 		end(link, KW_ENDED_BY_US);
 }
 
+void kw_host_link_stop(struct kw_task *task)
+{
+	struct kw_host_link *link = KW_CONTAINER_OF(task, struct kw_host_link, stop);
+	struct rdma_cm_id *id = link->endpoint.id;
+
+	link->has_ended = true;
+	if (id && id->qp) {
+		rdma_disconnect(id);
+		/* On iWARP a disconnect alone flushes nothing until the peer agrees. */
+		ibv_modify_qp(id->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
+	}
+	kw_post(link->reactor, &link->stopped);
+}
+
 void kw_host_link_destroy(struct kw_task *task)
 {
 	struct kw_host_link *link = KW_CONTAINER_OF(task, struct kw_host_link, destroy);
 
 	LIST_REMOVE(link, entry);
-	if (link->endpoint.id && link->endpoint.id->qp)
-		rdma_disconnect(link->endpoint.id);
 	kw_rdma_endpoint_close(&link->endpoint);
 	kw_post(link->reactor, &link->dead);
 }

@@ -2,8 +2,8 @@
  * The host's RDMA transport. A link is one connection of a queue. It passes between the queue's
  * reactor and control code by tasks, each sent once, so neither ever waits for the other:
  *
- *   reactor:  connect          established, failed   disconnect          dead
- *   control:          dial ...                                  destroy        free
+ *   reactor:  connect          established, failed   disconnect      stopped         dead
+ *   control:          dial ...                                  stop         destroy      free
  */
 #pragma once
 
@@ -92,7 +92,7 @@ struct kw_host_link {
 	/* Control code's */
 	struct kw_rdma_endpoint endpoint;
 	unsigned int stale_tries;
-	bool has_ended; /* The reactor is told nothing more, but for `dead`. */
+	bool has_ended; /* The reactor is told nothing more, but for `stopped` and `dead`. */
 	enum kw_nvme_ending ending;
 	struct kw_error failure;
 	LIST_ENTRY(kw_host_link) entry;
@@ -100,6 +100,8 @@ struct kw_host_link {
 	struct kw_task dial;
 	struct kw_task established;
 	struct kw_task failed;
+	struct kw_task stop;
+	struct kw_task stopped;
 	struct kw_task destroy;
 	struct kw_task dead;
 	struct kw_task free;
@@ -108,6 +110,7 @@ struct kw_host_link {
 /* dial.c: control tasks */
 
 void kw_host_link_dial(struct kw_task *task);
+void kw_host_link_stop(struct kw_task *task);
 void kw_host_link_destroy(struct kw_task *task);
 void kw_host_link_free(struct kw_task *task);
 

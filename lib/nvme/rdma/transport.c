@@ -53,6 +53,19 @@ static void give_up_on_explanation(struct kw_timer *timer)
 			   link->domain->name);
 }
 
+/*
+ * Not every provider takes a queue pair's completions away with it. cxgb4 would look them up while
+ * it is being freed, or credit them to the next one with its number.
+ */
+static void stopped(struct kw_task *task)
+{
+	struct kw_host_link *link = KW_CONTAINER_OF(task, struct kw_host_link, stopped);
+
+	if (link->is_polled)
+		kw_rdma_cq_drain(&link->lane->cq);
+	kw_control_post(&link->destroy);
+}
+
 /* The queue pair has been destroyed. */
 static void dead(struct kw_task *task)
 {
@@ -87,6 +100,8 @@ static void connect_link(struct kw_nvme_queue *queue)
 		.dial.run = kw_host_link_dial,
 		.established.run = established,
 		.failed.run = failed,
+		.stop.run = kw_host_link_stop,
+		.stopped.run = stopped,
 		.destroy.run = kw_host_link_destroy,
 		.dead.run = dead,
 		.free.run = kw_host_link_free,
@@ -105,7 +120,7 @@ static bool disconnect_link(struct kw_nvme_queue *queue, bool discard)
 	link->is_closing = true;
 	kw_defer_cancel(&link->flush);
 	kw_timer_stop(&link->explanation_timer);
-	kw_control_post(&link->destroy);
+	kw_control_post(&link->stop);
 	return false;
 }
 
