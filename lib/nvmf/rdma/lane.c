@@ -132,6 +132,7 @@ static struct kw_lane *create_lane(struct kw_station *station, unsigned int reac
 	lane->station = station;
 	lane->reactor_index = reactor_index;
 	lane->chains_requests = station->transport->chains_requests;
+	lane->can_invalidate = station->domain->can_invalidate;
 	lane->users = 1;
 	if (start_lane(lane, cq_entries, err) < 0) {
 		free(lane);

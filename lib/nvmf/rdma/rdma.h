@@ -60,6 +60,7 @@ struct kw_lane {
 	struct kw_lane_stats stats;
 	LIST_HEAD(, kw_rdma_connection) by_qp_number[KW_LANE_BUCKETS];
 	bool chains_requests;
+	bool can_invalidate;
 
 	/* Control code's. */
 	struct kw_station *station;

@@ -135,8 +135,7 @@ static kw_status check_sgl(const struct kw_rdma_connection *connection, struct k
 	}
 	req->data.iov_len = kw_keyed_sgl_of(slot)->length;
 	/* A host invalidates the key itself if the response has not. */
-	slot->invalidates = type == KW_SGL_KEYED_INVALIDATE && req->data.iov_len > 0 &&
-			    connection->lane->cq.domain->can_invalidate;
+	slot->invalidates = type == KW_SGL_KEYED_INVALIDATE && req->data.iov_len > 0;
 	return NVME_SC_SUCCESS;
 }
 

@@ -4,6 +4,8 @@
  */
 #include "nvmf/rdma/rdma.h"
 
+#include <errno.h>
+
 #define CHAIN_SLOTS 128
 #define STALL_MS 30000
 
@@ -95,7 +97,7 @@ static void add_response(const struct kw_rdma_connection *connection, struct cha
 	*response = kw_req_completion(&slot->req, slot->status);
 	link->part.addr = (uintptr_t)response;
 	link->part.length = sizeof(*response);
-	if (slot->invalidates) {
+	if (slot->invalidates && connection->lane->can_invalidate) {
 		link->request.opcode = IBV_WR_SEND_WITH_INV;
 		link->request.invalidate_rkey = kw_keyed_sgl_of(slot)->key;
 	}
@@ -150,11 +152,30 @@ static void add_fetches(struct kw_rdma_connection *connection, struct chain *cha
 
 /* Posting */
 
+/* Some drivers, such as bnxt_re, report what their kernel half can do, and then refuse it here. */
+static int post_requests(struct kw_rdma_connection *connection, struct ibv_send_wr *first)
+{
+	struct ibv_send_wr *refused = NULL;
+	int result = ibv_post_send(connection->qp, first, &refused);
+
+	if (kw_likely(result == 0) || (result != EINVAL && result != EOPNOTSUPP) || !refused ||
+	    refused->opcode != IBV_WR_SEND_WITH_INV)
+		return result;
+	for (struct ibv_send_wr *request = refused; request; request = request->next) {
+		if (request->opcode == IBV_WR_SEND_WITH_INV)
+			request->opcode = IBV_WR_SEND;
+	}
+	result = ibv_post_send(connection->qp, refused, &refused);
+	/* A queue pair that has failed refuses both, which says nothing about the driver. */
+	if (result == 0)
+		connection->lane->can_invalidate = false;
+	return result;
+}
+
 static int post_chain(struct kw_rdma_connection *connection, struct chain *chain)
 {
 	struct kw_lane *lane = connection->lane;
 	unsigned int step = lane->chains_requests ? chain->count : 1;
-	struct ibv_send_wr *refused;
 	int result = 0;
 
 	/* Bare responses may stay unretired, but never so many that the wire could fill with them.
@@ -165,7 +186,7 @@ static int post_chain(struct kw_rdma_connection *connection, struct chain *chain
 	}
 	for (unsigned int first = 0; first < chain->count && result == 0; first += step) {
 		chain->links[first + step - 1].request.next = NULL;
-		result = ibv_post_send(connection->qp, &chain->links[first].request, &refused);
+		result = post_requests(connection, &chain->links[first].request);
 		lane->stats.send_doorbell_updates++;
 	}
 	lane->stats.total_send_wrs += chain->count;
