@@ -9,3 +9,11 @@ executable(
   'rdma_host.c',
   dependencies: [keelway_dep, cmocka, dependency('libibverbs'), dependency('librdmacm')],
 )
+
+shared_module(
+  'plain_driver',
+  'plain_driver.c',
+  name_prefix: '',
+  dependencies: dependency('libibverbs'),
+  override_options: ['b_sanitize=none'],
+)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness import RpcError, nvme, wait_until
+from harness import BUILD, RpcError, nvme, wait_until
 from harness.nvme import DISCOVERY_NQN, Log, Status
 from harness.nvme_tcp import HOST_NQN
 from harness.nvmf import KIB, MIB, add_ram_disk, complaints, listen, wait_for_controllers
@@ -213,3 +213,18 @@ def test_too_low_a_memlock_limit_is_named(guest, start_target):
     guest.expect_warnings("rxe_reg_user_mr")
     with pytest.raises(RpcError, match=r"1024 KiB .*ulimit -l"):
         serve(target)
+
+
+def test_a_driver_that_cannot_invalidate_or_resize_serves_linux(guest, start_target, linux):
+    preload = 'export LD_PRELOAD="$0" ASAN_OPTIONS="$ASAN_OPTIONS:verify_asan_link_order=0"'
+    driver = BUILD / "test/vm/plain_driver.so"
+    target = start_target(launcher=["sh", "-c", f'{preload}; exec "$@"', driver])
+    disk = linux.connect(serve(target, num_cqe=1), "--nr-io-queues", 1).disk()
+    guest.run(
+        f"""head -c {MIB} /dev/urandom > /run/written
+        dd if=/run/written of=/dev/{disk} bs=64k oflag=direct
+        dd if=/dev/{disk} bs=64k count=16 iflag=direct | cmp - /run/written"""
+    )
+    # Once for each completion queue: the admin queue's, and the I/O queue's.
+    assert target.log().count("refuses to invalidate") == 2
+    assert not complaints(target)
