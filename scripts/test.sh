@@ -87,7 +87,7 @@ run_functional() {
 # One at a time, since a guest keeps two processors busy.
 # shellcheck disable=SC2329 # stage() calls it.
 run_vm() {
-	run_pytest -o testpaths=test/vm -o timeout=600
+	run_pytest -o testpaths=test/vm
 }
 
 test_build() {

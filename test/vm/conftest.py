@@ -12,6 +12,7 @@ from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce
 LOGS = pytest.StashKey[dict]()
 FAILED = pytest.StashKey[bool]()
 LOG_LINES_SHOWN = 100
+TEST_TIMEOUT_S = 600
 # What a busy outer machine causes.
 STALL_WARNINGS = ("hrtimer: interrupt took", "clocksource", "sched: .* throttling", "hogged CPU")
 
@@ -103,6 +104,11 @@ def linux(guest, start_target):
     host = LinuxHost(guest)
     yield host
     host.disconnect_all()
+
+
+def pytest_itemcollected(item):
+    # This comes after any mark of the test's own, and so yields to it.
+    item.add_marker(pytest.mark.timeout(TEST_TIMEOUT_S))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,8 +16,8 @@ class KernelFio:
     def __init__(self, guest, jobs, env=None, **shared):
         folder = Path(tempfile.mkdtemp(prefix="fio-", dir=guest.shared))
         defaults = {"ioengine": "libaio", "direct": 1, "allow_file_create": 0}
-        # Calibrating the processor's clock is slow under emulation.
-        defaults |= {"clocksource": "clock_gettime"}
+        # Calibrating the processor's clock and searching sysfs are slow under emulation.
+        defaults |= {"clocksource": "clock_gettime", "disk_util": 0}
         (folder / "jobs").write_text(job_file(None, jobs, **defaults | shared))
         self._report = folder / "report"
         command = ["fio", "--output-format=json", "--output=report", "--eta=never", "jobs"]
