@@ -6,6 +6,10 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 #define TEND_PERIOD_MS 1000
 /* Then the control lock is offered to others. */
 #define EVENTS_PER_TURN 16
@@ -91,6 +95,18 @@ void kw_rdma_source_stop(struct kw_rdma_source *source)
 	TAILQ_REMOVE(&sources, source, link);
 }
 
+/*
+ * An ID with no queue pair shows librdmacm's own protection domain. The library frees that only
+ * after a removed device has been cut off, which fails and loses its few bytes. Ours stay checked.
+ */
+static void excuse_default_domain(const struct rdma_cm_id *id)
+{
+#ifdef __SANITIZE_ADDRESS__
+	if (id->pd && !id->qp)
+		__lsan_ignore_object(id->pd);
+#endif
+}
+
 static void dispatch(struct rdma_cm_event *original)
 {
 	const struct rdma_conn_param *peer = &original->param.conn;
@@ -109,6 +125,7 @@ static void dispatch(struct rdma_cm_event *original)
 	if (event.data_length > 0)
 		memcpy(event.data, peer->private_data, event.data_length);
 	rdma_ack_cm_event(original);
+	excuse_default_domain(event.id);
 	if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL)
 		kw_rdma_note_removal(event.id->verbs);
 	endpoint->on_event(endpoint, &event);
@@ -239,6 +256,7 @@ void kw_rdma_endpoint_close(struct kw_rdma_endpoint *endpoint)
 {
 	if (!endpoint->id)
 		return;
+	excuse_default_domain(endpoint->id);
 	if (endpoint->id->qp)
 		rdma_destroy_qp(endpoint->id);
 	rdma_destroy_id(endpoint->id);
