@@ -10,7 +10,7 @@ shared_deps = [
   cc.find_library('m'),
 ]
 
-foreach folder : ['util', 'env', 'reactor', 'net', 'rdma', 'spec', 'rpc', 'config', 'nvme', 'bdev', 'nvmf']
+foreach folder : ['util', 'env', 'reactor', 'net', 'rdma', 'pci', 'spec', 'rpc', 'config', 'nvme', 'bdev', 'nvmf']
   subdir(folder)
 endforeach
 

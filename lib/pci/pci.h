@@ -15,7 +15,8 @@ struct kw_pci_device {
 	volatile void *registers;
 	size_t registers_size;
 	int node; /* NUMA node, or KW_ANY_NODE. */
-	/* An eventfd that is signalled when the kernel wants the device back, and waits for that. */
+	/* An eventfd that is signalled when the kernel wants the device back, and waits for that.
+	 */
 	int recall_fd;
 	/* Has all DMA memory mapped. A region's mapping is what to add to an address in it. */
 	const struct kw_dma_subscriber *memory;

@@ -1,0 +1,1 @@
+lib_sources += files('guard.c', 'iommu.c', 'sysfs.c', 'vfio.c')
