@@ -48,13 +48,16 @@ def machine():
     return Machine()
 
 
-def _check_and_tidy(guest, log_start, report_dir):
+def _failed(request):
+    """Then the guest is thrown away. Tidying one that may be stuck would only take time."""
+    return request.node.stash.get(FAILED, False)
+
+
+def _tidy_and_check(guest, log_start):
     for process in guest.processes:
         process.kill()
         process.wait()
     guest.processes.clear()
-    if reports := sanitizers.reports(report_dir):
-        pytest.fail("\n".join(reports), pytrace=False)
     if warnings := guest.unexpected_warnings(log_start):
         pytest.fail("\n".join(["The guest's kernel warned:", *warnings]), pytrace=False)
 
@@ -73,8 +76,10 @@ def guest(request, _lab, machine):
         logs = request.node.stash.setdefault(LOGS, {})
         logs["the guest's kernel"] = lambda: guest.kernel_log()[log_start:]
         yield guest
-        _check_and_tidy(guest, log_start, report_dir)
-        if not request.node.stash.get(FAILED, False):
+        if reports := sanitizers.reports(report_dir):
+            pytest.fail("\n".join(reports), pytrace=False)
+        if not _failed(request):
+            _tidy_and_check(guest, log_start)
             on_failure.pop_all()
 
 
@@ -99,11 +104,12 @@ def target(start_target):
 
 
 @pytest.fixture
-def linux(guest, start_target):
+def linux(request, guest, start_target):
     """Linux's host. It depends on start_target so that it disconnects before the targets stop."""
     host = LinuxHost(guest)
     yield host
-    host.disconnect_all()
+    if not _failed(request):
+        host.disconnect_all()
 
 
 def pytest_itemcollected(item):

@@ -25,15 +25,23 @@ class Controller:
     def wait_for_state(self, state):
         wait_until(lambda: self.attribute("state") == state, TIMEOUT_S, f"{self.name} {state}")
 
+    def _paths(self):
+        """With multipath, nvme0c1n2 is this controller's hidden path to the disk nvme0n2."""
+        entries = self._guest.listdir(f"/sys/class/nvme/{self.name}")
+        return filter(None, (re.fullmatch(r"(nvme\d+)(?:c\d+)?(n\d+)", each) for each in entries))
+
+    def forbid_merges(self):
+        """Keeps the kernel from joining neighbouring I/Os into one command."""
+        for path in self._paths():
+            self._guest.write(f"/sys/class/nvme/{self.name}/{path[0]}/queue/nomerges", 2)
+
     def disks(self):
         """Maps namespace IDs to names under /dev and /sys/block, whose numbers may differ."""
         found = {}
-        for entry in self._guest.listdir(f"/sys/class/nvme/{self.name}"):
-            # With multipath, nvme0c1n2 is a hidden path to the disk nvme0n2.
-            if match := re.fullmatch(r"(nvme\d+)(?:c\d+)?(n\d+)", entry):
-                name = match[1] + match[2]
-                with contextlib.suppress(OSError):
-                    found[int(self._guest.read(f"/sys/block/{name}/nsid"))] = name
+        for path in self._paths():
+            name = path[1] + path[2]
+            with contextlib.suppress(OSError):
+                found[int(self._guest.read(f"/sys/block/{name}/nsid"))] = name
         return found
 
     def disk(self, nsid=1):
