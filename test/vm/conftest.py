@@ -8,6 +8,7 @@ import pytest
 
 from harness import sanitizers
 from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce
+from lab.drives import Drives
 
 LOGS = pytest.StashKey[dict]()
 FAILED = pytest.StashKey[bool]()
@@ -110,6 +111,14 @@ def linux(request, guest, start_target):
     yield host
     if not _failed(request):
         host.disconnect_all()
+
+
+@pytest.fixture
+def drives(guest):
+    """The machine's NVMe drives. None is left with the kernel's driver."""
+    drives = Drives(guest)
+    yield drives
+    drives.take_from_kernel()
 
 
 def pytest_itemcollected(item):

@@ -4,7 +4,16 @@ from . import soft_roce
 from .guest import Guest, Process
 from .image import LabError
 from .linux_host import LinuxHost
-from .machine import Machine
+from .machine import Drive, Machine
 from .target import GuestTarget
 
-__all__ = ["Guest", "GuestTarget", "LabError", "LinuxHost", "Machine", "Process", "soft_roce"]
+__all__ = [
+    "Drive",
+    "Guest",
+    "GuestTarget",
+    "LabError",
+    "LinuxHost",
+    "Machine",
+    "Process",
+    "soft_roce",
+]

@@ -101,9 +101,10 @@ class Guest:
         self.close()
 
     def _boot(self, undo, terminal):
-        for index in range(self.machine.nvme_drives):
-            with self.drive_image(index).open("wb") as file:
-                file.truncate(self.machine.drive_mib << 20)
+        for index, drive in enumerate(self.machine.drives):
+            for nsid in drive.nsids:
+                with self.drive_image(index, nsid).open("wb") as file:
+                    file.truncate(drive.mib << 20)
         (self.shared / "kernel.log").touch()
         agent, far_agent = map(undo.enter_context, socket.socketpair())
         monitor, far_monitor = map(undo.enter_context, socket.socketpair())
@@ -194,8 +195,8 @@ class Guest:
         """Sends bytes to a Unix socket in the guest, and returns the line that answers them."""
         return self._ask("exchange", socket_path, request).encode("latin-1")
 
-    def drive_image(self, index):
-        return self.shared / self.machine.drive_image(index)
+    def drive_image(self, index, nsid=1):
+        return self.shared / self.machine.drive_image(index, nsid)
 
     def qmp(self, command, /, **arguments):
         """Returns QEMU's answer. Events that came before it are added to `qmp_events`."""

@@ -1,6 +1,23 @@
 """The hardware of a guest, as QEMU's arguments."""
 
+import json
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Drive:
+    """An emulated NVMe drive. Options are those of QEMU's devices nvme and nvme-ns."""
+
+    mib: int = 64
+    options: str = ""
+    # The options of namespaces 1 and up. Without them it has one, of 512-byte blocks.
+    namespaces: tuple[str, ...] = ()
+    # A read or write that touches this 512-byte sector fails with a media error.
+    bad_sector: int | None = None
+
+    @property
+    def nsids(self):
+        return range(1, max(len(self.namespaces), 1) + 1)
 
 
 @dataclass(frozen=True)
@@ -11,16 +28,24 @@ class Machine:
     memory_mib: int = 3072
     iommu: bool = False
     # Drive N is the device "nvmeN", with serial number "driveN", behind the root port "portN".
-    nvme_drives: int = 0
-    drive_mib: int = 64
-    drive_options: str = ""
+    # A number stands for that many of Drive().
+    nvme_drives: int | tuple[Drive, ...] = 0
     # vhost-user needs it.
     shared_memory: bool = False
     qemu_arguments: tuple[str, ...] = ()
     kernel_arguments: tuple[str, ...] = ()
 
-    def drive_image(self, index):
-        return f"drive{index}.img"
+    @property
+    def drives(self):
+        drives = self.nvme_drives
+        return (Drive(),) * drives if isinstance(drives, int) else drives
+
+    def drive_node(self, index, nsid=1):
+        """The namespace's name in QEMU's block layer."""
+        return f"drive{index}n{nsid}"
+
+    def drive_image(self, index, nsid=1):
+        return f"{self.drive_node(index, nsid)}.img"
 
     def drive_address(self, index):
         return f"0000:{index + 1:02x}:00.0"
@@ -39,14 +64,34 @@ class Machine:
             arguments += ["-object", backend, "-machine", "memory-backend=ram"]
         if self.iommu:
             arguments += ["-device", "intel-iommu,intremap=on,aw-bits=48"]
-        for index in range(self.nvme_drives):
+        for index in range(len(self.drives)):
             arguments += self._drive(index)
         return [*arguments, *self.qemu_arguments]
 
+    def drive_device(self, index):
+        """The controller, as -device and the monitor's device_add take it."""
+        drive = self.drives[index]
+        medium = "" if drive.namespaces else f"drive={self.drive_node(index)}"
+        identity = f"nvme,id=nvme{index},bus=port{index},serial=drive{index}"
+        return ",".join(filter(None, (identity, medium, drive.options)))
+
     def _drive(self, index):
+        drive = self.drives[index]
         slot = f"addr={0x10 + index // 8:x}.{index % 8},multifunction=on"
-        port = f"pcie-root-port,id=port{index},chassis={index + 1},{slot}"
-        image = f"if=none,id=drive{index},format=raw,discard=unmap,file={self.drive_image(index)}"
-        drive = f"nvme,id=nvme{index},bus=port{index},drive=drive{index},serial=drive{index}"
-        options = f",{self.drive_options}" if self.drive_options else ""
-        return ["-device", port, "-drive", image, "-device", drive + options]
+        # There is not enough I/O port space for a window on each of many ports.
+        port = f"pcie-root-port,id=port{index},chassis={index + 1},io-reserve=0,{slot}"
+        arguments = ["-device", port, "-device", self.drive_device(index)]
+        for nsid in drive.nsids:
+            arguments += ["-blockdev", json.dumps(self._medium(index, nsid))]
+        for nsid, options in enumerate(drive.namespaces, 1):
+            node = self.drive_node(index, nsid)
+            arguments += ["-device", f"nvme-ns,bus=nvme{index},nsid={nsid},drive={node},{options}"]
+        return arguments
+
+    def _medium(self, index, nsid):
+        file = {"driver": "file", "filename": self.drive_image(index, nsid)}
+        if (sector := self.drives[index].bad_sector) is not None:
+            rules = [{"event": event, "sector": sector} for event in ("read_aio", "write_aio")]
+            file = {"driver": "blkdebug", "image": file, "inject-error": rules}
+        name = self.drive_node(index, nsid)
+        return {"driver": "raw", "node-name": name, "discard": "unmap", "file": file}
