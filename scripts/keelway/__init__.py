@@ -1,1 +1,1 @@
-"""The Python side of Keelway: the RPC client, and rpc.py's command line."""
+"""The Python side of Keelway: the RPC client, and the command lines of rpc.py and keelway.py."""
