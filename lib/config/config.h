@@ -12,8 +12,8 @@ struct kw_config_options {
 };
 
 /*
- * Applies an SPDK JSON or INI file, or none if `path` is NULL, and moves from STARTUP to RUNTIME.
- * Call it without the control lock.
+ * Applies an SPDK JSON, INI or nvmetcli file, or none if `path` is NULL, and moves from STARTUP to
+ * RUNTIME. Call it without the control lock.
  */
 int kw_config_load(const char *path, const struct kw_config_options *options, struct kw_error *err);
 

@@ -61,6 +61,31 @@ const char *kw_json_member_value(const char *item)
 	return next_token(next_token(item));
 }
 
+/* jansson keeps an object's members in the order of the text. */
+const char *kw_json_find_member(json_t *object, const char *at, const char *name)
+{
+	const char *item = kw_json_first_item(at);
+	const char *key;
+	json_t *value;
+
+	json_object_foreach(object, key, value) {
+		if (strcmp(key, name) == 0)
+			break;
+		item = kw_json_next_item(item);
+	}
+	return item;
+}
+
+/* Calls come nearly in file order, so that counting from the last one keeps loading linear. */
+unsigned kw_json_line(struct kw_json_file *file, const char *at)
+{
+	while (file->plain + file->counted < at)
+		file->newlines += file->source->text[file->counted++] == '\n';
+	while (file->plain + file->counted > at)
+		file->newlines -= file->source->text[--file->counted] == '\n';
+	return file->newlines + 1;
+}
+
 static int blank_comments(const struct kw_source *source, char *plain, struct kw_error *err)
 {
 	for (const char *at = skip_blanks(plain); *at != '\0';) {

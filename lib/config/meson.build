@@ -7,6 +7,8 @@ lib_sources += files(
   'json_file.c',
   'json_text.c',
   'load.c',
+  'nvmet_attributes.c',
+  'nvmet_file.c',
   'record.c',
   'source.c',
   'tuning_rpc.c',

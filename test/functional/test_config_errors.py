@@ -54,7 +54,7 @@ SYNTAX = {
     "no method": (edit('"method": "bdev_wait_for_examine"', ""), 5, 5, '"method"'),
     "params type": (edit('examine"', 'examine", "params": 1'), 5, 41, "must be an object"),
     "config type": ('{"subsystems": [{"subsystem": "a", "config": {}}]}', 1, 46, "an array"),
-    "nvmetcli": ('{"ports": [], "subsystems": [{"nqn": "a"}]}', 1, 30, "nvmetcli"),
+    "nvmetcli": ('{"ports": [], "subsystems": [{"nqn": 1}]}', 1, 31, "nqn must be a string"),
     "INI curly quotes": (f"[Null]\nDev {LEFT}a b{RIGHT} 1", 2, 5, "curly quote"),
     "INI curly closing quote": (f'[Null]\nDev "a b{RIGHT} 1', 2, 9, "curly quote"),
     "INI open quote": ('[Null]\nDev "a 1\n', 2, 5, "quote is not closed"),
