@@ -32,4 +32,4 @@ json_int_t kw_nvmet_number(struct kw_nvmet_node object, const char *name);
 int kw_nvmet_flag(struct kw_nvmet_node object, const char *name);
 
 bool kw_nvmet_recognise(json_t *root);
-int kw_nvmet_translate(struct kw_json_file *file, json_t *root);
+int kw_nvmet_translate(struct kw_json_file *file, json_t *value);
