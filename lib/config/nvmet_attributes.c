@@ -162,8 +162,8 @@ static bool matches(json_t *value, const char *pattern)
 
 	if (json_is_boolean(value))
 		text = json_is_true(value) ? "true" : "false";
-	if (json_is_integer(value)) {
-		snprintf(number, sizeof(number), "%lld", json_integer_value(value));
+	if (json_is_number(value)) {
+		snprintf(number, sizeof(number), "%.17g", json_number_value(value));
 		text = number;
 	}
 	return fnmatch(pattern, text, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
@@ -214,7 +214,21 @@ static const char *expectation(struct kw_nvmet_node object, const struct attribu
 	}
 }
 
-/* No message shows the value, which may be a key. */
+static int refuse_feature(struct kw_json_file *file, struct kw_nvmet_node node,
+			  const struct attribute *attribute)
+{
+	const char *text = json_string_value(node.value);
+	char shown[NAME_SIZE] = "";
+
+	/* A key must stay out of the log. */
+	if (text && !strstr(attribute->name, "key"))
+		snprintf(shown, sizeof(shown), " \"%.32s\"", text);
+	return kw_json_fail(file, node.at,
+			    "%s asks for %s, which Keelway lacks; correct the value%s, or remove "
+			    "it if the hosts can do without",
+			    attribute->name, attribute->feature, shown);
+}
+
 static int check_value(struct kw_json_file *file, struct kw_nvmet_node object,
 		       const struct attribute *attribute)
 {
@@ -230,11 +244,7 @@ static int check_value(struct kw_json_file *file, struct kw_nvmet_node object,
 	if (!attribute->plain || matches(node.value, attribute->plain))
 		return 0;
 	if (attribute->type == LACKING)
-		return kw_json_fail(
-			file, node.at,
-			"%s asks for %s, which Keelway lacks; remove that from the file "
-			"if the hosts can do without it",
-			name, attribute->feature);
+		return refuse_feature(file, node, attribute);
 	kw_log(KW_LOG_NOTICE, "%s: line %u: ignoring %s; Keelway uses its own", file->source->path,
 	       kw_json_line(file, node.at), name);
 	return 0;

@@ -45,7 +45,7 @@ def kernel_file(directory):
         "attr": attr | {"serial": "5c8a0e6f1b2d3c4e9f70", "version": "1.3"},
         "namespaces": [namespace(2000), namespace(1, enable=0), namespace(5, nguid=NGUID)],
         "nqn": NQN,
-        "passthru": [{"clear_ids": 0, "device": {"path": "(null)"}, "enable": 0} | timeouts],
+        "passthru": [{"clear_ids": 0, "device": {"path": "(null)"}, "enable": 0.0} | timeouts],
     }
     return {
         "hosts": [{"nqn": OTHER_HOST}],
@@ -100,6 +100,7 @@ def test_an_empty_kernel_target(start_target, tmp_path):
 NS = "subsystems/0/namespaces/0"
 REFUSED = [
     ("ports/0/addr/trtype", "fc", "addr.trtype asks for a transport"),
+    ("ports/1/addr/trtype", "tcp ", 'correct the value "tcp "'),
     ("ports/0/addr/adrfam", "ib", "addr.adrfam asks for"),
     ("ports/0/addr/treq", "required", "addr.treq asks for TLS"),
     ("ports/0/addr/tsas", "tls1.3", "addr.tsas asks for TLS"),
