@@ -18,6 +18,7 @@ enum kw_io_type {
 	KW_IO_UNMAP,
 	KW_IO_WRITE_ZEROES, /* Always accepted: the layer writes zeros for a back end that cannot.
 			     */
+	KW_IO_COMPARE,	    /* Only with `can_compare`. A difference is NVME_SC_COMPARE_FAILED. */
 };
 
 /* Fixed for the life of the bdev, but for its size. Any thread may read it. */
@@ -38,6 +39,7 @@ struct kw_bdev_info {
 	bool can_unmap;
 	bool unmap_zeroes; /* Unmapped blocks read as zeros. */
 	bool has_write_cache;
+	bool can_compare;
 	/* Reads and writes of any size and alignment are over when kw_bdev_submit() returns. */
 	bool completes_inline;
 	bool can_lend;
@@ -93,7 +95,7 @@ struct kw_io {
 	enum kw_io_type type;
 	uint16_t flags;
 	uint16_t iov_count;
-	const struct iovec *iov; /* Exactly `block_count` blocks, for a read or a write. */
+	const struct iovec *iov; /* Exactly `block_count` blocks, for a read, write or compare. */
 	uint64_t offset_blocks;
 	uint64_t block_count;
 	void (*done)(struct kw_io *io, kw_status status);

@@ -79,7 +79,6 @@ static json_t *describe_io_types(const struct kw_bdev *bdev)
 		"get_zone_info",
 		"zone_management",
 		"zone_append",
-		"compare",
 		"compare_and_write",
 		"abort",
 		"seek_hole",
@@ -88,9 +87,10 @@ static json_t *describe_io_types(const struct kw_bdev *bdev)
 		"write_uncorrectable",
 	};
 	bool writable = !bdev->info.read_only;
-	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b}", "read", true, "write", writable,
+	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write", writable,
 				  "unmap", writable && bdev->info.can_unmap, "flush",
-				  !bdev->limits.no_flush, "write_zeroes", writable);
+				  !bdev->limits.no_flush, "write_zeroes", writable, "compare",
+				  bdev->info.can_compare);
 
 	for (size_t i = 0; i < KW_COUNT_OF(lacking); i++)
 		json_object_set_new(types, lacking[i], json_false());

@@ -112,14 +112,13 @@ void kw_bdev_channel_close(struct kw_bdev_channel *channel, struct kw_task *clos
 
 /* Counting */
 
-/* Write zeroes counts as a write; flushes are not counted. */
+/* Write zeroes counts as a write and a compare as a read; flushes are not counted. */
 static struct kw_kind_stats *stats_for(struct kw_channel *channel, enum kw_io_type type)
 {
 	static const uint8_t kinds[] = {
-		[KW_IO_READ] = KW_STAT_READ,
-		[KW_IO_WRITE] = KW_STAT_WRITE,
-		[KW_IO_UNMAP] = KW_STAT_UNMAP,
-		[KW_IO_WRITE_ZEROES] = KW_STAT_WRITE,
+		[KW_IO_READ] = KW_STAT_READ,	[KW_IO_WRITE] = KW_STAT_WRITE,
+		[KW_IO_UNMAP] = KW_STAT_UNMAP,	[KW_IO_WRITE_ZEROES] = KW_STAT_WRITE,
+		[KW_IO_COMPARE] = KW_STAT_READ,
 	};
 
 	return type == KW_IO_FLUSH ? NULL : &channel->stats.kinds[kinds[type]];
@@ -178,9 +177,11 @@ static inline kw_status screen(const struct kw_channel *channel, const struct kw
 		return KW_STATUS_CANCELLED;
 	if (io->type == KW_IO_FLUSH)
 		return bdev->limits.no_flush ? NVME_SC_SUCCESS : KW_STATUS_PENDING;
-	if (kw_unlikely(bdev->info.read_only && io->type != KW_IO_READ))
+	if (kw_unlikely(bdev->info.read_only && io->type != KW_IO_READ &&
+			io->type != KW_IO_COMPARE))
 		return NVME_SC_NS_WRITE_PROTECTED | NVME_SC_DNR;
-	if (kw_unlikely(io->type == KW_IO_UNMAP && !bdev->info.can_unmap))
+	if (kw_unlikely((io->type == KW_IO_UNMAP && !bdev->info.can_unmap) ||
+			(io->type == KW_IO_COMPARE && !bdev->info.can_compare)))
 		return NVME_SC_INVALID_OPCODE | NVME_SC_DNR;
 	/* A host picks both numbers, so their sum could wrap. */
 	if (kw_unlikely(io->offset_blocks > size || io->block_count > size - io->offset_blocks))

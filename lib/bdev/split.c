@@ -243,7 +243,7 @@ static void attach_data(struct piece *piece, struct kw_iov_cursor *data)
 
 	if (!use_callers_segments(piece, *data)) {
 		use_buffer(piece, piece->bounce, piece->bounce_size);
-		if (io->type == KW_IO_WRITE) {
+		if (io->type != KW_IO_READ) {
 			kw_iov_gather(piece->bounce, data, kw_io_bytes(io));
 			return;
 		}
@@ -266,7 +266,7 @@ static void cut_blocks(struct piece *piece, struct kw_io *parent)
 	io->block_count = blocks_allowed(limits, io);
 	if (writes_zeros)
 		use_buffer(piece, kw_bdev_zeros(), KW_BUFFER_MAX);
-	else if (io->type == KW_IO_READ || io->type == KW_IO_WRITE)
+	else if (io->type == KW_IO_READ || io->type == KW_IO_WRITE || io->type == KW_IO_COMPARE)
 		attach_data(piece, &progress->data);
 	progress->blocks_left -= io->block_count;
 }

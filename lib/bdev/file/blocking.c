@@ -102,6 +102,8 @@ static int operate(const struct kw_file *file, const struct kw_io *io)
 	uint64_t length = kw_io_bytes(io);
 
 	switch (io->type) {
+	case KW_IO_COMPARE: /* The layer refuses it. */
+		return -EOPNOTSUPP;
 	case KW_IO_READ:
 	case KW_IO_WRITE:
 		return transfer(file->fd, io->type == KW_IO_READ, io->iov, io->iov_count, offset,
