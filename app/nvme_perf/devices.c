@@ -28,8 +28,12 @@ static int add_device(struct perf_devices *devices, const struct perf_options *o
 
 	kw_nvme_describe(ctrlr, &info);
 	struct perf_device device = {.ctrlr = ctrlr, .ns = *ns, .id = info.id};
-	snprintf(device.name, sizeof(device.name), "%s (addr:%s subnqn:%s) NSID %u", info.id.trtype,
-		 info.id.traddr, info.id.subnqn, ns->nsid);
+	if (kw_nvme_is_drive(&info.id))
+		snprintf(device.name, sizeof(device.name), "PCIE (%s) NSID %u", info.id.traddr,
+			 ns->nsid);
+	else
+		snprintf(device.name, sizeof(device.name), "%s (addr:%s subnqn:%s) NSID %u",
+			 info.id.trtype, info.id.traddr, info.id.subnqn, ns->nsid);
 
 	const char *reason = why_unsuitable(ns, options);
 	if (reason) {
@@ -90,7 +94,8 @@ static int attach_id(struct perf_devices *devices, const struct perf_options *op
 	uint32_t only_nsid = strtoul(id->ns, NULL, 10);
 
 	controller.id = *id;
-	if (id->subnqn[0] && strcmp(id->subnqn, NVME_DISC_SUBSYS_NAME) != 0)
+	if (kw_nvme_is_drive(id) ||
+	    (id->subnqn[0] && strcmp(id->subnqn, NVME_DISC_SUBSYS_NAME) != 0))
 		return attach(devices, options, &controller, only_nsid, err);
 
 	struct kw_transport_id *found;
@@ -116,6 +121,11 @@ int perf_devices_attach(struct perf_devices *devices, const struct perf_options 
 
 		if (attach_id(devices, options, id, err) < 0)
 			return -1;
+		if (devices->count == before && kw_nvme_is_drive(id))
+			return kw_fail(
+				err, -ENODEV,
+				"drive %s has no namespace that suits the run; check ns and -o",
+				id->traddr);
 		if (devices->count == before)
 			return kw_fail(
 				err, -ENODEV,
@@ -140,6 +150,9 @@ bool perf_same_disk(const struct perf_device *a, const struct perf_device *b)
 
 	if (memcmp(a->ns.uuid, b->ns.uuid, sizeof(no_uuid)) != 0)
 		return false;
+	/* A drive is attached only once, and may have no identifiers. */
+	if (kw_nvme_is_drive(&a->id) && memcmp(a->ns.uuid, no_uuid, sizeof(no_uuid)) == 0)
+		return a->ctrlr == b->ctrlr && a->ns.nsid == b->ns.nsid;
 	return memcmp(a->ns.uuid, no_uuid, sizeof(no_uuid)) != 0 ||
 	       (a->ns.nsid == b->ns.nsid && strcmp(a->id.subnqn, b->id.subnqn) == 0);
 }

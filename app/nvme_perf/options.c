@@ -34,7 +34,8 @@ static const struct flag {
 	const char *help;  /* NULL if it is not shown. */
 } flags[] = {
 	{'r', "transport", "ID",
-	 "'trtype:TCP|RDMA traddr:A trsvcid:P [subnqn:N] [ns:1]'; repeatable"},
+	 "'trtype:TCP|RDMA traddr:A trsvcid:P [subnqn:N] [ns:1]' or 'trtype:PCIe traddr:A'; "
+	 "repeatable"},
 	{'q', "io-depth", "N", "I/Os in flight for each namespace and core"},
 	{'o', "io-size", "BYTES", "size of an I/O: 512, 4k, 1M"},
 	{'w', "io-pattern", "NAME", "read, write, rw, randread, randwrite or randrw"},

@@ -11,9 +11,10 @@
 #define TARGET_KEEP_ALIVE_MAX_MS 600000U
 /* Write Zeroes counts at most 65536 blocks, of 512 bytes or more. */
 #define ZEROES_MAX (32 * KW_MIB)
+#define SHUTDOWN_MAX_MS 60000U
 #define VERSION_1_2 0x10200
 
-#define CC_DISABLED (6U << NVME_CC_IOSQES_SHIFT | 4U << NVME_CC_IOCQES_SHIFT)
+#define CC_DISABLED KW_NVME_CC_ENTRY_SIZES
 #define CC_ENABLED (CC_DISABLED | 1U << NVME_CC_EN_SHIFT)
 #define CC_SHUT_DOWN (CC_ENABLED | NVME_CC_SHN_NORMAL << NVME_CC_SHN_SHIFT)
 
@@ -21,11 +22,12 @@ struct kw_nvme_command *kw_nvme_prepare(struct kw_nvme_ctrlr *ctrlr,
 					struct kw_nvme_command *command, kw_nvme_then *then)
 {
 	const struct kw_nvme_options *options = &ctrlr->options;
+	bool is_connecting = ctrlr->phase != KW_PHASE_LIVE && !ctrlr->route.drive;
 
 	*command = (struct kw_nvme_command){
 		.queue = ctrlr->admin,
-		.timeout_ms = ctrlr->phase == KW_PHASE_LIVE ? options->admin_timeout_ms
-							    : options->connect_timeout_ms,
+		.timeout_ms =
+			is_connecting ? options->connect_timeout_ms : options->admin_timeout_ms,
 		.then = then,
 	};
 	return command;
@@ -199,7 +201,7 @@ static void learn_session(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl
 	struct kw_nvme_session *session = &ctrlr->next_session;
 
 	*session = (struct kw_nvme_session){
-		.cntlid = ctrlr->admin->session.cntlid,
+		.cntlid = ctrlr->route.drive ? id->cntlid : ctrlr->admin->session.cntlid,
 		.depth = id->maxcmd ? KW_MIN(depth, id->maxcmd) : depth,
 		.max_transfer = size_limit(ctrlr, id->mdts, ctrlr->transport->max_transfer),
 		.sgl_support = id->sgls,
@@ -222,18 +224,34 @@ static void learn_info(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *i
 		.vendor_id = id->vid,
 		.admin_commands = id->oacs,
 		.multipath = id->cmic,
-		.version = id->ver,
+		.version = id->ver ? id->ver : ctrlr->register_version,
 		.queue_size = session->depth,
 		.max_transfer = session->max_transfer,
 		/* With no limit of its own, some controllers apply MDTS to it. */
 		.max_zeroes = id->oncs & NVME_CTRL_ONCS_WRITE_ZEROES ? session->max_transfer : 0,
 		.max_unmap_blocks = id->oncs & NVME_CTRL_ONCS_DSM ? UINT32_MAX : 0,
 		.has_write_cache = id->vwc & NVME_CTRL_VWC_PRESENT,
+		.can_compare = id->oncs & NVME_CTRL_ONCS_COMPARE,
 	};
+	if (ctrlr->route.drive)
+		kw_nvme_copy_text(info->subnqn, sizeof(info->subnqn), id->subnqn,
+				  sizeof(id->subnqn));
+	else
+		memcpy(info->subnqn, info->id.subnqn, sizeof(info->subnqn));
 	kw_nvme_copy_text(info->model, sizeof(info->model), id->mn, sizeof(id->mn));
 	kw_nvme_copy_text(info->serial, sizeof(info->serial), id->sn, sizeof(id->sn));
 	kw_nvme_copy_text(info->firmware, sizeof(info->firmware), id->fr, sizeof(id->fr));
 	ctrlr->reports_namespaces = id->oaes & NVME_CTRL_OAES_NA;
+	ctrlr->highest_nsid = id->nn;
+	ctrlr->shutdown_ms = KW_MIN(id->rtd3e / 1000, SHUTDOWN_MAX_MS);
+}
+
+static void identify_limits(struct kw_nvme_ctrlr *ctrlr)
+{
+	if (ctrlr->next_info.version >= VERSION_1_2)
+		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_CSI_CTRL, 0, limits_identified);
+	else
+		ask_for_queues(ctrlr);
 }
 
 /*
@@ -251,10 +269,7 @@ static void keep_alive_timer_read(struct kw_nvme_command *command, kw_status sta
 	period_ms = KW_MIN(period_ms, TARGET_KEEP_ALIVE_MAX_MS);
 	period_ms = KW_MAX(period_ms, asked_ms);
 	ctrlr->next_session.linger_ms = period_ms * (ctrlr->traffic_keeps_alive ? 3 : 2);
-	if (ctrlr->next_info.version >= VERSION_1_2)
-		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_CSI_CTRL, 0, limits_identified);
-	else
-		ask_for_queues(ctrlr);
+	identify_limits(ctrlr);
 }
 
 static void read_keep_alive_timer(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *id)
@@ -278,6 +293,10 @@ static void identified(struct kw_nvme_command *command, kw_status status)
 		return;
 	learn_session(ctrlr, id);
 	learn_info(ctrlr, id);
+	if (ctrlr->route.drive) {
+		identify_limits(ctrlr);
+		return;
+	}
 	if (ctrlr->is_discovery || id->cntrltype == NVME_CTRL_CNTRLTYPE_DISCOVERY) {
 		kw_nvme_ctrlr_go_live(ctrlr);
 		return;
@@ -348,12 +367,19 @@ static void capabilities_read(struct kw_nvme_command *command, kw_status status)
 
 void kw_nvme_admin_start(struct kw_nvme_ctrlr *ctrlr)
 {
-	ctrlr->transport->get_register(kw_nvme_prepare(ctrlr, &ctrlr->registers, capabilities_read),
-				       NVME_REG_CAP);
+	if (ctrlr->route.drive)
+		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_CTRL, 0, identified);
+	else
+		ctrlr->transport->get_register(
+			kw_nvme_prepare(ctrlr, &ctrlr->registers, capabilities_read), NVME_REG_CAP);
 }
 
 void kw_nvme_admin_stop(struct kw_nvme_ctrlr *ctrlr)
 {
 	kw_timer_stop(&ctrlr->keep_alive_timer);
-	write_configuration(ctrlr, ctrlr->phase == KW_PHASE_DISABLING ? CC_DISABLED : CC_SHUT_DOWN);
+	if (ctrlr->route.drive)
+		kw_nvme_queue_fail(ctrlr->admin, KW_ENDED_BY_US, "it is being stopped");
+	else
+		write_configuration(ctrlr, ctrlr->phase == KW_PHASE_DISABLING ? CC_DISABLED
+									      : CC_SHUT_DOWN);
 }

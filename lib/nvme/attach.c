@@ -14,7 +14,13 @@
 
 static_assert(QUEUE_SIZE_MAX < KW_NVME_SLOT_MASK, "command ID 0xffff is reserved");
 
-static const struct kw_nvme_transport *const transports[] = {&kw_nvme_tcp, &kw_nvme_rdma};
+static const struct kw_nvme_transport *const transports[] = {&kw_nvme_tcp, &kw_nvme_rdma,
+							     &kw_nvme_pcie};
+
+bool kw_nvme_is_drive(const struct kw_transport_id *id)
+{
+	return strcasecmp(id->trtype, kw_nvme_pcie.name) == 0;
+}
 
 static const struct kw_nvme_transport *find_transport(const char *name, struct kw_error *err)
 {
@@ -56,16 +62,24 @@ static int configure(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
 
 	fill_in_defaults(&ctrlr->options);
 	ctrlr->transport = find_transport(id->trtype, err);
-	if (!ctrlr->transport || ctrlr->transport->resolve(id, &ctrlr->route, err) < 0 ||
-	    kw_nvme_host_identity(id->hostnqn, ctrlr->host_id, err) < 0)
+	if (!ctrlr->transport || ctrlr->transport->resolve(id, &ctrlr->route, err) < 0)
+		return -1;
+	const struct kw_nvme_drive_ops *drive = ctrlr->transport->drive;
+
+	if (!drive && kw_nvme_host_identity(id->hostnqn, ctrlr->host_id, err) < 0)
 		return -1;
 	snprintf(id->trtype, sizeof(id->trtype), "%s", ctrlr->transport->name);
-	snprintf(ctrlr->label, sizeof(ctrlr->label), "%s at %s port %s", id->subnqn, id->traddr,
-		 id->trsvcid);
+	if (drive)
+		snprintf(ctrlr->label, sizeof(ctrlr->label), "drive %s", id->traddr);
+	else
+		snprintf(ctrlr->label, sizeof(ctrlr->label), "%s at %s port %s", id->subnqn,
+			 id->traddr, id->trsvcid);
 	ctrlr->is_discovery = strcmp(id->subnqn, NVME_DISC_SUBSYS_NAME) == 0;
 	ctrlr->info.id = *id;
 	ctrlr->admin = kw_nvme_queue_create(ctrlr, true);
-	return ctrlr->admin ? 0 : kw_fail(err, -ENOMEM, "no memory for an admin queue");
+	if (!ctrlr->admin)
+		return kw_fail(err, -ENOMEM, "no memory for an admin queue");
+	return drive ? drive->open(ctrlr, err) : 0;
 }
 
 void kw_nvme_hold(struct kw_nvme_ctrlr *ctrlr)
@@ -79,6 +93,8 @@ void kw_nvme_release(struct kw_nvme_ctrlr *ctrlr)
 		return;
 	if (ctrlr->admin)
 		kw_nvme_queue_destroy(ctrlr->admin);
+	if (ctrlr->route.drive)
+		ctrlr->transport->drive->free(ctrlr->route.drive);
 	pthread_cond_destroy(&ctrlr->progress);
 	pthread_mutex_destroy(&ctrlr->mutex);
 	free(ctrlr->namespaces);
@@ -148,7 +164,8 @@ int kw_nvme_finish_attach(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
 	while (ctrlr->info.attempts == 0)
 		pthread_cond_wait(&ctrlr->progress, &ctrlr->mutex);
 	if (ctrlr->session.epoch == 0)
-		result = kw_fail(err, -EIO, "cannot connect to %s: %s", ctrlr->label,
+		result = kw_fail(err, -EIO, "cannot %s %s: %s",
+				 ctrlr->route.drive ? "start" : "connect to", ctrlr->label,
 				 ctrlr->info.failure);
 	pthread_mutex_unlock(&ctrlr->mutex);
 	return result;
@@ -192,6 +209,19 @@ void kw_nvme_reset(struct kw_nvme_ctrlr *ctrlr)
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 
+void kw_nvme_ask_for_reset(struct kw_nvme_ctrlr *ctrlr, uint32_t epoch, uint16_t qid,
+			   const char *reason)
+{
+	pthread_mutex_lock(&ctrlr->mutex);
+	if (epoch == ctrlr->epoch && epoch != ctrlr->failed_epoch) {
+		ctrlr->failed_epoch = epoch;
+		snprintf(ctrlr->failed_reason, sizeof(ctrlr->failed_reason), "I/O queue %u: %.200s",
+			 qid, reason);
+		kw_nvme_send_mail(ctrlr, KW_MAIL_QUEUE_FAILED);
+	}
+	pthread_mutex_unlock(&ctrlr->mutex);
+}
+
 kw_status kw_nvme_run_admin(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_cmd cmd, void *data,
 			    uint32_t length)
 {
@@ -211,6 +241,24 @@ kw_status kw_nvme_run_admin(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_cmd cmd,
 	pthread_cond_broadcast(&ctrlr->progress);
 	pthread_mutex_unlock(&ctrlr->mutex);
 	return errand.status;
+}
+
+int kw_nvme_read_health(struct kw_nvme_ctrlr *ctrlr, struct nvme_smart_log *log,
+			struct kw_error *err)
+{
+	struct kw_nvme_cmd cmd = kw_nvme_get_log(NVME_LOG_LID_SMART, 0, sizeof(*log));
+
+	cmd.nsid = NVME_NSID_ALL;
+	kw_status status = kw_nvme_run_admin(ctrlr, cmd, log, sizeof(*log));
+
+	if (status == KW_STATUS_PATH(NVME_SC_HOST_PATH_ERROR))
+		return kw_fail(err, -ENXIO,
+			       "%s does not answer; bdev_nvme_get_controllers shows its state",
+			       ctrlr->label);
+	if (status != NVME_SC_SUCCESS)
+		return kw_fail(err, -EIO, "%s refused to give its SMART log: %s", ctrlr->label,
+			       kw_status_name(status));
+	return 0;
 }
 
 void kw_nvme_describe(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_ctrlr_info *info)

@@ -13,6 +13,8 @@
 #define FAST_PERIOD_MS 10
 /* The target may still be releasing the last queue with our ID, or have tired of waiting. */
 #define DIAL_TRIES 3
+/* For a drive to complete a command that it was asked to abort, if the time-out is no shorter. */
+#define ABORT_MS 5000U
 
 static bool has_waiting(const struct kw_nvme_queue *queue)
 {
@@ -96,18 +98,9 @@ void kw_nvme_queue_hang_up(struct kw_nvme_queue *queue)
 /* Only a reset makes sure that the target has dropped the commands of a broken queue. */
 static void ask_for_reset(struct kw_nvme_queue *queue, const char *reason)
 {
-	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
-
 	queue->spent_epoch = queue->session.epoch;
 	queue->dial_failures = 0;
-	pthread_mutex_lock(&ctrlr->mutex);
-	if (queue->spent_epoch == ctrlr->epoch && queue->spent_epoch != ctrlr->failed_epoch) {
-		ctrlr->failed_epoch = queue->spent_epoch;
-		snprintf(ctrlr->failed_reason, sizeof(ctrlr->failed_reason), "I/O queue %u: %.200s",
-			 queue->qid, reason);
-		kw_nvme_send_mail(ctrlr, KW_MAIL_QUEUE_FAILED);
-	}
-	pthread_mutex_unlock(&ctrlr->mutex);
+	kw_nvme_ask_for_reset(queue->ctrlr, queue->spent_epoch, queue->qid, reason);
 }
 
 void kw_nvme_queue_fail(struct kw_nvme_queue *queue, enum kw_nvme_ending ending, const char *format,
@@ -218,16 +211,48 @@ static bool has_passed(const struct kw_nvme_queue *queue, uint64_t deadline_ms)
 	return queue->clock_ms >= deadline_ms + SLOW_PERIOD_MS;
 }
 
+/* Asks a drive to abort the commands that are late. False if one is late in spite of that. */
+static bool abort_late_commands(struct kw_nvme_queue *queue)
+{
+	unsigned int count = 0;
+	bool ignored = false;
+
+	for (uint16_t i = 0; i < queue->capacity; i++) {
+		struct kw_nvme_slot *slot = &queue->slots[i];
+
+		if (!slot->request || !has_passed(queue, slot->deadline_ms))
+			continue;
+		ignored |= slot->is_aborting;
+		if (slot->is_aborting)
+			continue;
+		slot->is_aborting = true;
+		slot->deadline_ms =
+			queue->clock_ms + KW_MIN(queue->options->io_timeout_ms, ABORT_MS);
+		kw_nvme_blame(slot->request);
+		queue->transport->drive->abort(queue, slot);
+		count++;
+	}
+	if (count > 0)
+		kw_log(KW_LOG_WARNING, "%s: I/O queue %u: aborting %u command%s that timed out",
+		       queue->ctrlr->label, queue->qid, count, count == 1 ? "" : "s");
+	return !ignored;
+}
+
 static void check_deadlines(struct kw_nvme_queue *queue)
 {
 	if (queue->state == KW_QUEUE_HANGING_UP)
 		return;
 	if (queue->state == KW_QUEUE_DIALING) {
-		if (has_passed(queue, queue->dial_deadline_ms))
+		if (!queue->transport->drive && has_passed(queue, queue->dial_deadline_ms))
 			kw_nvme_queue_fail(queue, KW_ENDED_BY_US, "no answer within %u ms",
 					   queue->options->connect_timeout_ms);
 		else
 			kw_nvme_queue_wind_clock(queue);
+		return;
+	}
+	if (queue->transport->drive && !queue->is_admin && !abort_late_commands(queue)) {
+		kw_nvme_queue_fail(queue, KW_ENDED_BY_US,
+				   "a command timed out, and Abort did not end it");
 		return;
 	}
 	for (uint16_t i = 0; i < queue->capacity; i++) {
@@ -329,9 +354,10 @@ struct kw_nvme_queue *kw_nvme_queue_open(struct kw_nvme_ctrlr *ctrlr, struct kw_
 		kw_nvme_queue_destroy(queue);
 		kw_error_set(err, -ENOSPC,
 			     "all %u I/O queues that %s grants are in use, and each core or job "
-			     "needs its own; use fewer, or raise num_io_queues here or "
-			     "max_io_qpairs_per_ctrlr at the target",
-			     granted, ctrlr->label);
+			     "needs its own; use fewer, or raise num_io_queues %s",
+			     granted, ctrlr->label,
+			     ctrlr->route.drive ? "if the drive has more"
+						: "here or max_io_qpairs_per_ctrlr at the target");
 		return NULL;
 	}
 	kw_nvme_hold(ctrlr);
@@ -355,10 +381,12 @@ static void finish_closing(struct kw_nvme_queue *queue)
 void kw_nvme_queue_disconnected(struct kw_nvme_queue *queue)
 {
 	go_down(queue);
-	if (queue->closed)
+	if (queue->closed) {
 		finish_closing(queue);
-	else if (!queue->is_admin)
+	} else if (!queue->is_admin) {
+		kw_nvme_fail_waiting(queue, 0);
 		kw_defer(&queue->pump, KW_STAGE_SUBMIT);
+	}
 }
 
 void kw_nvme_queue_close(struct kw_nvme_queue *queue, struct kw_task *closed)

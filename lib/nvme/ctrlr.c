@@ -79,9 +79,16 @@ static void finish(struct kw_nvme_ctrlr *ctrlr)
 	kw_nvme_release(ctrlr);
 }
 
+/* True once it has been shut down and given back, or if the controller is not a drive. */
+static bool close_drive(struct kw_nvme_ctrlr *ctrlr)
+{
+	return !ctrlr->route.drive || ctrlr->transport->drive->close(ctrlr->route.drive);
+}
+
 static void give_up(struct kw_nvme_ctrlr *ctrlr)
 {
 	ctrlr->phase = KW_PHASE_GONE;
+	close_drive(ctrlr);
 	end_association(ctrlr);
 	kw_timer_stop(&ctrlr->loss_timer);
 	publish_state(ctrlr, KW_NVME_GONE);
@@ -140,7 +147,8 @@ void kw_nvme_ctrlr_go_live(struct kw_nvme_ctrlr *ctrlr)
 	ctrlr->next_info.attempts = ctrlr->info.attempts + 1;
 	ctrlr->next_info.state = KW_NVME_LIVE;
 	if (ctrlr->next_session.epoch > 1)
-		kw_log(KW_LOG_NOTICE, "%s: reconnected", ctrlr->label);
+		kw_log(KW_LOG_NOTICE, "%s: %s", ctrlr->label,
+		       ctrlr->route.drive ? "ready again" : "reconnected");
 
 	pthread_mutex_lock(&ctrlr->mutex);
 	ctrlr->info = ctrlr->next_info;
@@ -154,7 +162,8 @@ void kw_nvme_ctrlr_go_live(struct kw_nvme_ctrlr *ctrlr)
 /* From here on, no I/O queue sends anything until there is a new association. */
 static void stop_being_live(struct kw_nvme_ctrlr *ctrlr, const char *reason)
 {
-	kw_log(KW_LOG_WARNING, "%s: reconnecting: %s", ctrlr->label, reason);
+	kw_log(KW_LOG_WARNING, "%s: %s: %s", ctrlr->label,
+	       ctrlr->route.drive ? "resetting" : "reconnecting", reason);
 	ctrlr->phase = KW_PHASE_DISABLING;
 	if (kw_now() - ctrlr->live_since_ticks > kw_ticks_from_ms(STABLE_MS))
 		ctrlr->backoff_ms = 0;
@@ -182,8 +191,6 @@ static void raise_fence(struct kw_nvme_ctrlr *ctrlr)
 
 static void count_failed_attempt(struct kw_nvme_ctrlr *ctrlr, const char *reason)
 {
-	if (ctrlr->session.epoch != 0 && strcmp(reason, ctrlr->info.failure) != 0)
-		kw_log(KW_LOG_WARNING, "%s: cannot reconnect yet: %s", ctrlr->label, reason);
 	pthread_mutex_lock(&ctrlr->mutex);
 	snprintf(ctrlr->info.failure, sizeof(ctrlr->info.failure), "%s", reason);
 	ctrlr->info.attempts++;
@@ -191,14 +198,24 @@ static void count_failed_attempt(struct kw_nvme_ctrlr *ctrlr, const char *reason
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 
+void kw_nvme_ctrlr_lost(struct kw_nvme_ctrlr *ctrlr, const char *reason)
+{
+	if (ctrlr->session.epoch != 0)
+		kw_log(KW_LOG_ERROR, "%s: given up: %s", ctrlr->label, reason);
+	close_drive(ctrlr);
+	count_failed_attempt(ctrlr, reason);
+	give_up(ctrlr);
+}
+
 void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending, const char *reason)
 {
 	uint64_t delay_ms;
 
 	if (ctrlr->leaving || ctrlr->session.epoch == 0) {
-		if (!ctrlr->leaving)
-			count_failed_attempt(ctrlr, reason);
-		give_up(ctrlr);
+		if (ctrlr->leaving)
+			give_up(ctrlr);
+		else
+			kw_nvme_ctrlr_lost(ctrlr, reason);
 		return;
 	}
 	if (ctrlr->phase == KW_PHASE_LIVE)
@@ -210,8 +227,11 @@ void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 		if (ctrlr->options.reconnect_delay_sec)
 			delay_ms = ctrlr->options.reconnect_delay_sec * 1000ULL;
 		publish_state(ctrlr, KW_NVME_WAITING);
+		if (strcmp(reason, ctrlr->info.failure) != 0)
+			kw_log(KW_LOG_WARNING, "%s: cannot %s yet: %s", ctrlr->label,
+			       ctrlr->route.drive ? "start again" : "reconnect", reason);
 		count_failed_attempt(ctrlr, reason);
-	} else if (ending == KW_ENDED_BY_US) {
+	} else if (ending == KW_ENDED_BY_US && !ctrlr->route.drive) {
 		raise_fence(ctrlr);
 	}
 	ctrlr->phase = KW_PHASE_WAITING;
@@ -230,7 +250,9 @@ static void leave(struct kw_timer *timer)
 	struct kw_nvme_ctrlr *ctrlr = KW_CONTAINER_OF(timer, struct kw_nvme_ctrlr, leave_timer);
 
 	if (ctrlr->phase == KW_PHASE_GONE) {
-		if (!awaits_hang_up(ctrlr, timer))
+		if (!close_drive(ctrlr))
+			kw_timer_start(timer, kw_ticks_from_ms(DRAIN_POLL_MS));
+		else if (!awaits_hang_up(ctrlr, timer))
 			finish(ctrlr);
 		return;
 	}
@@ -241,6 +263,9 @@ static void leave(struct kw_timer *timer)
 	pthread_mutex_lock(&ctrlr->mutex);
 	bool drained = ctrlr->open_queues == 0;
 
+	/* A drive's queues are to be deleted before it is shut down. */
+	if (ctrlr->route.drive && memchr(ctrlr->qid_taken, true, sizeof(ctrlr->qid_taken)))
+		drained = false;
 	pthread_mutex_unlock(&ctrlr->mutex);
 	if (!drained && kw_now() < ctrlr->drain_deadline_ticks) {
 		kw_timer_start(timer, kw_ticks_from_ms(DRAIN_POLL_MS));

@@ -9,6 +9,7 @@
 #define KW_NVME_REASON_SIZE 256
 /* No association has this epoch, and the controller's is 0 while it has none. */
 #define KW_NVME_NO_EPOCH UINT32_MAX
+#define KW_NVME_CC_ENTRY_SIZES (6U << NVME_CC_IOSQES_SHIFT | 4U << NVME_CC_IOCQES_SHIFT)
 
 /* What other threads ask of the service reactor. */
 enum kw_nvme_mail {
@@ -44,6 +45,7 @@ struct kw_nvme_ctrlr {
 	struct kw_nvme_route route;
 	uint8_t host_id[16];
 	bool is_discovery;
+	uint32_t register_version; /* A drive's VS, as old ones leave it out of Identify. */
 	char label[KW_NQN_MAX + NVMF_TRADDR_SIZE + 64];
 
 	/* Read on the I/O path, and rarely written */
@@ -51,7 +53,8 @@ struct kw_nvme_ctrlr {
 	_Atomic uint32_t incarnations[KW_NVME_NAMESPACES_MAX]; /* By place; 0 if it is free. */
 
 	atomic_uint references;
-	bool detaching; /* Needs the control lock. */
+	_Atomic uint32_t shutdown_ms; /* What it says that a shutdown may take. */
+	bool detaching;		      /* Needs the control lock. */
 
 	/* Needs `mutex`, which the I/O path never takes and nobody holds for long */
 	pthread_mutex_t mutex;
@@ -94,6 +97,7 @@ struct kw_nvme_ctrlr {
 	struct kw_nvme_ctrlr_info next_info;
 	struct kw_nvme_session next_session;
 	uint64_t capabilities;
+	uint32_t highest_nsid;
 	bool reports_namespaces;
 	bool traffic_keeps_alive;
 	uint32_t keep_alive_unit_ms;
@@ -128,6 +132,9 @@ void kw_nvme_hold(struct kw_nvme_ctrlr *ctrlr);
 void kw_nvme_send_mail(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_mail mail);
 /* With `mutex`: wakes whoever waits, and tells the user. */
 void kw_nvme_announce(struct kw_nvme_ctrlr *ctrlr);
+/* Resets the controller for the sake of an I/O queue, unless that association is over. */
+void kw_nvme_ask_for_reset(struct kw_nvme_ctrlr *ctrlr, uint32_t epoch, uint16_t qid,
+			   const char *reason);
 /* Control code, without the control lock: runs an admin command that fetches data. */
 kw_status kw_nvme_run_admin(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_cmd cmd, void *data,
 			    uint32_t length);
@@ -145,6 +152,8 @@ void kw_nvme_ctrlr_init(struct kw_nvme_ctrlr *ctrlr);
 void kw_nvme_ctrlr_go_live(struct kw_nvme_ctrlr *ctrlr);
 void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 			const char *reason);
+/* For a drive that is not coming back. */
+void kw_nvme_ctrlr_lost(struct kw_nvme_ctrlr *ctrlr, const char *reason);
 
 /* admin.c: the service reactor */
 
@@ -188,6 +197,8 @@ void kw_nvme_send(struct kw_nvme_command *command);
 void kw_nvme_dispatch(struct kw_nvme_queue *queue);
 /* Empties the slots of a connection that has ended, keeping the requests for the next one. */
 void kw_nvme_reclaim(struct kw_nvme_queue *queue);
+/* Counts against a request that a drive has kept for too long. */
+void kw_nvme_blame(struct kw_nvme_request *request);
 bool kw_nvme_writes_in_flight(const struct kw_nvme_queue *queue);
 /* Fails the waiting requests that can never be sent; and all others, unless `status` is 0. */
 void kw_nvme_fail_waiting(struct kw_nvme_queue *queue, kw_status status);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define VERSION_1_1 0x10100
 #define VERSION_1_3 0x10300
 #define BLOCK_SHIFT_MIN 9
 #define BLOCK_SHIFT_MAX 17
@@ -220,10 +221,24 @@ static void list_read(struct kw_nvme_command *command, kw_status status)
 	next_namespace(ctrlr);
 }
 
+/* A drive of NVMe 1.0 has no list of the active ones, so each ID is tried. */
+static void list_every_id(struct kw_nvme_ctrlr *ctrlr)
+{
+	struct kw_nvme_scan *scan = &ctrlr->scan;
+
+	for (uint32_t i = 0; i < KW_COUNT_OF(scan->ids); i++)
+		scan->ids[i] =
+			scan->last_nsid + i < ctrlr->highest_nsid ? scan->last_nsid + i + 1 : 0;
+	scan->next_id = 0;
+}
+
 static void next_namespace(struct kw_nvme_ctrlr *ctrlr)
 {
 	struct kw_nvme_scan *scan = &ctrlr->scan;
 
+	if (scan->next_id == KW_COUNT_OF(scan->ids) && ctrlr->route.drive &&
+	    ctrlr->next_info.version < VERSION_1_1)
+		list_every_id(ctrlr);
 	if (scan->next_id == KW_COUNT_OF(scan->ids)) {
 		kw_nvme_identify(ctrlr, NVME_IDENTIFY_CNS_NS_ACTIVE_LIST, scan->last_nsid,
 				 list_read);

@@ -49,9 +49,12 @@ struct kw_nvme_options {
 	void *context;
 };
 
+/* Whether the ID names a local drive, which has no subsystem to name or discover. */
+bool kw_nvme_is_drive(const struct kw_transport_id *id);
+
 /* Waits for the peer, so call it without the control lock. */
 struct kw_nvme_ctrlr *kw_nvme_attach(const struct kw_nvme_options *options, struct kw_error *err);
-/* Its first half, which waits only for a name look-up. Detach the result, whatever follows. */
+/* Its first half, which waits only for a name look-up or the bus. Always detach the result. */
 struct kw_nvme_ctrlr *kw_nvme_start_attach(const struct kw_nvme_options *options,
 					   struct kw_error *err);
 /* Its second half, which does not wait once the controller's `attempts` is above 0. */
@@ -72,7 +75,7 @@ enum kw_nvme_state {
 	KW_NVME_CONNECTING,
 	KW_NVME_LIVE,
 	KW_NVME_WAITING, /* For the next attempt to connect. */
-	KW_NVME_GONE,	 /* Given up or detached, for good. */
+	KW_NVME_GONE,	 /* Given up, removed or detached, for good. */
 };
 
 struct kw_nvme_ctrlr_info {
@@ -85,6 +88,7 @@ struct kw_nvme_ctrlr_info {
 	uint16_t admin_commands; /* OACS */
 	uint8_t multipath;	 /* CMIC */
 	uint32_t version;
+	char subnqn[KW_NQN_MAX + 1]; /* A drive's own, which is not in `id`. */
 	char model[41];
 	char serial[21];
 	char firmware[9];
@@ -94,10 +98,14 @@ struct kw_nvme_ctrlr_info {
 	uint32_t max_zeroes;	   /* Bytes in one Write Zeroes; 0 if there is no such command. */
 	uint32_t max_unmap_blocks; /* 0 if it cannot deallocate. */
 	bool has_write_cache;
+	bool can_compare;
 };
 
 /* Any thread. */
 void kw_nvme_describe(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_ctrlr_info *info);
+/* Reads the SMART log. Waits for the controller, so call it without the control lock. */
+int kw_nvme_read_health(struct kw_nvme_ctrlr *ctrlr, struct nvme_smart_log *log,
+			struct kw_error *err);
 
 /* A copy of what was known about a namespace. It names one disk, never a later one with its ID. */
 struct kw_nvme_ns {
@@ -149,11 +157,12 @@ void kw_nvme_queue_close(struct kw_nvme_queue *queue, struct kw_task *closed);
 /* The caller owns it, sets the first group of fields, and gets them back unchanged. */
 struct kw_nvme_request {
 	const struct kw_nvme_ns *ns;
-	uint8_t opcode;	  /* nvme_cmd_read, _write, _flush, _write_zeroes, or _dsm to deallocate. */
-	uint16_t control; /* NVME_IO_FUA, NVME_IO_DEAC. */
+	/* nvme_cmd_read, _write, _compare, _flush, _write_zeroes, or _dsm to deallocate. */
+	uint8_t opcode;
+	uint16_t control;     /* NVME_IO_FUA, NVME_IO_DEAC. */
 	uint32_t block_count; /* Within the controller's limit, and but for _dsm at most 65536. */
 	uint64_t lba;
-	const struct iovec *iov; /* Covers `block_count` blocks, for a read or a write. */
+	const struct iovec *iov; /* Covers `block_count` blocks, for a read, write or compare. */
 	void (*done)(struct kw_nvme_request *request, kw_status status);
 
 	/* The host's. */

@@ -3,6 +3,8 @@
 
 /* A request that has seen this many connections or paths fail may be what makes them fail. */
 #define LOSSES_MAX 5
+/* So that a request that timed out is tried once more, whether Abort or a reset ended it. */
+#define LOSSES_PER_TIMEOUT (LOSSES_MAX / 2)
 #define PATH_RETRY_DELAY_MS 100
 #define BLOCKS_MAX 65536
 #define CRD_SHIFT 11
@@ -13,6 +15,7 @@ static struct kw_nvme_slot *take_slot(struct kw_nvme_queue *queue, struct kw_nvm
 	struct kw_nvme_slot *slot = &queue->slots[queue->free_slots[--queue->free_count]];
 
 	slot->request = request;
+	slot->is_aborting = false;
 	if (kw_unlikely(!queue->timer.started))
 		kw_nvme_queue_wind_clock(queue);
 	return slot;
@@ -41,7 +44,8 @@ void kw_nvme_send(struct kw_nvme_command *command)
 
 static bool moves_blocks(const struct kw_nvme_request *request)
 {
-	return request->opcode == nvme_cmd_read || request->opcode == nvme_cmd_write;
+	return request->opcode == nvme_cmd_read || request->opcode == nvme_cmd_write ||
+	       request->opcode == nvme_cmd_compare;
 }
 
 static void start(struct kw_nvme_queue *queue, struct kw_nvme_request *request)
@@ -131,6 +135,11 @@ static bool is_hopeless(const struct kw_nvme_queue *queue, const struct kw_nvme_
 	return request->losses > LOSSES_MAX && queue->options->retry_count >= 0;
 }
 
+void kw_nvme_blame(struct kw_nvme_request *request)
+{
+	request->losses += LOSSES_PER_TIMEOUT;
+}
+
 /* Keeps a failed request for another try, if its status and its count allow one. */
 static bool retry(struct kw_nvme_queue *queue, struct kw_nvme_request *request, kw_status status)
 {
@@ -138,9 +147,12 @@ static bool retry(struct kw_nvme_queue *queue, struct kw_nvme_request *request, 
 	uint32_t delay_ms = queue->session.retry_delay_ms[(status & NVME_SC_CRD) >> CRD_SHIFT];
 	int32_t allowed = queue->options->retry_count;
 
-	if ((status & NVME_SC_DNR) || code == NVME_SC_ABORT_REQ)
+	/* Only we can have asked a drive to abort. */
+	if ((status & NVME_SC_DNR) || (code == NVME_SC_ABORT_REQ && !queue->transport->drive) ||
+	    code == KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED))
 		return false;
-	if (code == NVME_SC_ABORT_QUEUE || code >> NVME_SCT_SHIFT == NVME_SCT_PATH) {
+	if (code == NVME_SC_ABORT_REQ || code == NVME_SC_ABORT_QUEUE ||
+	    code >> NVME_SCT_SHIFT == NVME_SCT_PATH) {
 		request->losses++;
 		if (is_hopeless(queue, request))
 			return false;
@@ -184,7 +196,7 @@ bool kw_nvme_writes_in_flight(const struct kw_nvme_queue *queue)
 		const struct kw_nvme_request *request = queue->slots[i].request;
 
 		if (request && request->ns && request->opcode != nvme_cmd_read &&
-		    request->opcode != nvme_cmd_flush)
+		    request->opcode != nvme_cmd_compare && request->opcode != nvme_cmd_flush)
 			return true;
 	}
 	return false;

@@ -17,6 +17,7 @@ struct kw_nvme_slot {
 	const struct iovec *iov;
 	uint64_t deadline_ms; /* On the queue's clock. */
 	uint32_t length;      /* Of the data, which goes the way of kw_cmd_direction(). */
+	bool is_aborting;
 	/* The data of a deallocation. */
 	struct iovec range_iov;
 	struct nvme_dsm_range range;
@@ -38,6 +39,7 @@ struct kw_nvme_route {
 	union kw_address peer;
 	union kw_address source;
 	bool has_source;
+	struct kw_pcie_drive *drive; /* NULL on a fabric. */
 };
 
 /* What a queue needs to know of one association with the controller. */
@@ -96,10 +98,25 @@ struct kw_nvme_queue {
 	struct nvmf_connect_data connect_data;
 };
 
+/*
+ * What a drive has beyond a fabric. Its transport enables the controller as the admin queue
+ * connects, disables it as that disconnects, and bounds the time of both.
+ */
+struct kw_nvme_drive_ops {
+	/* Control code, which may block: takes the device, and reads its capabilities. */
+	int (*open)(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err);
+	/* The service reactor: starts to shut it down and give it back. True once that is done. */
+	bool (*close)(struct kw_pcie_drive *drive);
+	void (*free)(struct kw_pcie_drive *drive);
+	/* The queue's reactor: asks the drive to give the command up. */
+	void (*abort)(struct kw_nvme_queue *queue, const struct kw_nvme_slot *slot);
+};
+
 struct kw_nvme_transport {
 	const char *name;
-	uint8_t trtype;	       /* As in the discovery log. */
-	uint32_t max_transfer; /* A power of two; the controller may allow less. */
+	uint8_t trtype;			       /* As in the discovery log. */
+	uint32_t max_transfer;		       /* A power of two; the controller may allow less. */
+	const struct kw_nvme_drive_ops *drive; /* NULL for a fabric. */
 
 	/* Control code, which may block: checks the address, and fills in what `id` leaves out. */
 	int (*resolve)(struct kw_transport_id *id, struct kw_nvme_route *route,
@@ -124,13 +141,14 @@ struct kw_nvme_transport {
 	bool (*disconnect)(struct kw_nvme_queue *queue, bool discard);
 	/* Takes the command, to send with the others of this pass. Neither completes nor fails. */
 	void (*submit)(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot);
-	/* `command` has its queue, time-out and `then`. A register's value comes as its result. */
+	/* Fabrics only. `command` has its queue, time-out and `then`; its result is the value. */
 	void (*get_register)(struct kw_nvme_command *command, uint32_t offset);
 	void (*set_register)(struct kw_nvme_command *command, uint32_t offset, uint32_t value);
 };
 
 extern const struct kw_nvme_transport kw_nvme_tcp;
 extern const struct kw_nvme_transport kw_nvme_rdma;
+extern const struct kw_nvme_transport kw_nvme_pcie;
 
 /* For transports */
 

@@ -27,7 +27,8 @@ const char *kw_status_name(kw_status status);
 
 enum kw_sgl_type {
 	KW_SGL_DATA_BLOCK = 0x00,
-	KW_SGL_IN_CAPSULE = 0x01, /* `address` is an offset into the capsule's data. */
+	KW_SGL_IN_CAPSULE = 0x01,   /* `address` is an offset into the capsule's data. */
+	KW_SGL_LAST_SEGMENT = 0x30, /* `address` is that of a list of data blocks. */
 	KW_SGL_KEYED = 0x40,
 	KW_SGL_KEYED_INVALIDATE = 0x4f, /* The response may invalidate the key. */
 	KW_SGL_TRANSPORT = 0x5a,
@@ -61,7 +62,10 @@ struct kw_nvme_cmd {
 	uint32_t cdw2;
 	uint32_t cdw3;
 	uint64_t metadata;
-	struct kw_sgl sgl;
+	union {
+		struct kw_sgl sgl;
+		uint64_t prp[2];
+	};
 	union {
 		struct {
 			uint32_t cdw10, cdw11, cdw12, cdw13, cdw14, cdw15;

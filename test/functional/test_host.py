@@ -97,7 +97,7 @@ def test_refused_attach_names_the_cause_and_changes_nothing(target, initiator, d
         (-22, "hostnqn", {"hostnqn": "me"}),
         (-22, "control character", {"name": "a\nb"}),
         (-22, "'FC' is not a transport", {"trtype": "FC"}),
-        (-22, "'PCIe' is not a transport", {"trtype": "PCIe", "traddr": "0000:17:00.0"}),
+        (-22, "17:00", {"trtype": "PCIe", "traddr": "17:00"}),
         (-22, "ctrlr_loss_timeout_sec is 0", {"reconnect_delay_sec": 1}),
         (-22, "must be 1 or more", {"ctrlr_loss_timeout_sec": -1}),
         (-22, "must be at least", {"ctrlr_loss_timeout_sec": 1, "reconnect_delay_sec": 2}),

@@ -10,7 +10,7 @@
 #define ATTEMPT_TIMEOUT_MS UINT32_MAX
 
 /* A name is taken from the start of its attach. */
-static TAILQ_HEAD(, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
+static TAILQ_HEAD(controller_list, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
 /* Includes those that are removed, but still in use or shutting down. */
 static unsigned int live_count;
 
@@ -29,11 +29,12 @@ bool kw_controllers_exist(void)
 	return !TAILQ_EMPTY(&controllers);
 }
 
+/* The newest, as a drive that has gone keeps its name until its successor is attached. */
 static struct kw_controller *owner_of(const char *name)
 {
 	struct kw_controller *controller;
 
-	TAILQ_FOREACH(controller, &controllers, link) {
+	TAILQ_FOREACH_REVERSE(controller, &controllers, controller_list, link) {
 		if (strcmp(controller->name, name) == 0)
 			break;
 	}
@@ -145,6 +146,13 @@ static int check_name_is_free(const char *name, const struct kw_transport_id *id
 		return kw_fail(err, -EALREADY, "controller '%s' is being attached already", name);
 	struct kw_nvme_ctrlr_info info = info_of(owner);
 
+	if (kw_nvme_is_drive(&info.id) && info.state == KW_NVME_GONE)
+		return 0;
+	if (kw_nvme_is_drive(&info.id))
+		return kw_fail(err, -EALREADY,
+			       "controller '%s' already exists, as drive %s; choose another name, "
+			       "or detach it first",
+			       name, info.id.traddr);
 	if (info.state == KW_NVME_GONE)
 		return kw_fail(
 			err, -EALREADY,
@@ -214,12 +222,24 @@ struct kw_controller *kw_controller_attach(const char *name, const struct kw_nvm
 {
 	if (check_name_is_free(name, &options->id, err) < 0)
 		return NULL;
+	struct kw_controller *predecessor = owner_of(name);
 	struct kw_controller *controller = take_name(name, err);
 
 	if (!controller)
 		return NULL;
 	controller->references++;
-	if (connect_and_make_disks(controller, *options, err) < 0) {
+	if (predecessor) {
+		predecessor->references++;
+		kw_nvme_disks_remove(predecessor);
+	}
+	int result = connect_and_make_disks(controller, *options, err);
+
+	if (predecessor) {
+		if (result == 0)
+			remove_controller(predecessor);
+		kw_controller_release(predecessor);
+	}
+	if (result < 0) {
 		remove_controller(controller);
 		kw_controller_release(controller);
 		return NULL;

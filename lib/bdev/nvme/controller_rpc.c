@@ -13,8 +13,8 @@
 #define ID_PARAM(field, cli, help, is_required) \
 	{#field, KW_PARAM_STRING, cli, help, .required = (is_required), .max = ID_SIZE(field) - 1}
 #define PATH_PARAMS(is_required) \
-	ID_PARAM(trtype, "-t", "Transport: TCP or RDMA", is_required), \
-	ID_PARAM(traddr, "-a", "The target's address or host name", is_required), \
+	ID_PARAM(trtype, "-t", "Transport: TCP, RDMA or PCIe", is_required), \
+	ID_PARAM(traddr, "-a", "The target's address or host name, or the drive's PCI address", is_required), \
 	ID_PARAM(adrfam, "-f", "IPv4 or IPv6", false), \
 	ID_PARAM(trsvcid, "-s", "The target's port, usually 4420", false), \
 	ID_PARAM(subnqn, "-n", "NQN of the subsystem", false), \
@@ -214,7 +214,8 @@ static const struct kw_rpc_method controller_methods[] = {
 	{
 		.name = "bdev_nvme_attach_controller",
 		.aliases = "construct_nvme_bdev",
-		.help = "Connect to an NVMe subsystem, and make a bdev of each namespace",
+		.help = "Attach an NVMe subsystem or a local drive, and make a bdev of each "
+			"namespace",
 		.result = "An array of the bdevs' names",
 		.params = attach_params,
 		.output = KW_PRINT_LIST,

@@ -3,6 +3,8 @@
 
 static json_t *describe_id(const struct kw_transport_id *id)
 {
+	if (kw_nvme_is_drive(id))
+		return json_pack("{s:s, s:s}", "trtype", id->trtype, "traddr", id->traddr);
 	return json_pack("{s:s, s:s, s:s, s:s, s:s}", "trtype", id->trtype, "adrfam", id->adrfam,
 			 "traddr", id->traddr, "trsvcid", id->trsvcid, "subnqn", id->subnqn);
 }
@@ -40,7 +42,7 @@ static json_t *describe_identity(const struct kw_nvme_ctrlr_info *info)
 	return json_pack("{s:i, s:o, s:s, s:s, s:s, s:s, s:o, s:b, s:b}", "cntlid", info->cntlid,
 			 "vendor_id", json_sprintf("0x%04x", info->vendor_id), "model_number",
 			 info->model, "serial_number", info->serial, "firmware_revision",
-			 info->firmware, "subnqn", info->id.subnqn, "oacs", oacs, "multi_ctrlr",
+			 info->firmware, "subnqn", info->subnqn, "oacs", oacs, "multi_ctrlr",
 			 info->multipath & NVME_CTRL_CMIC_MULTI_CTRL, "ana_reporting",
 			 info->multipath & NVME_CTRL_CMIC_MULTI_ANA_REPORTING);
 }
@@ -64,6 +66,8 @@ json_t *kw_nvme_disk_describe(const struct kw_bdev *bdev)
 				 describe_version(info.version), "ns_data", "id",
 				 (json_int_t)disk->ns.nsid, "can_share", disk->ns.shared);
 
+	if (kw_nvme_is_drive(&info.id))
+		json_object_set_new(path, "pci_address", json_string(info.id.traddr));
 	return json_pack("{s:[o], s:s}", "nvme", path, "mp_policy", "active_passive");
 }
 

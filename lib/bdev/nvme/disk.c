@@ -90,10 +90,13 @@ static void fill_in(struct kw_bdev *bdev, const struct kw_nvme_ns *ns,
 		.can_unmap = info->max_unmap_blocks != 0,
 		.unmap_zeroes = info->max_unmap_blocks != 0 && ns->unmap_zeroes,
 		.has_write_cache = info->has_write_cache,
+		.can_compare = info->can_compare,
 	};
 	bdev->limits = (struct kw_bdev_limits){
 		.max_transfer_blocks =
 			KW_MIN(info->max_transfer / ns->block_size, COMMAND_BLOCKS_MAX),
+		/* A target splits for its own drives. */
+		.boundary_blocks = kw_nvme_is_drive(&info->id) ? ns->optimal_boundary : 0,
 		.max_unmap_blocks = info->max_unmap_blocks,
 		.max_zeroes_blocks = KW_MIN(info->max_zeroes / ns->block_size, COMMAND_BLOCKS_MAX),
 		.no_write_zeroes = info->max_zeroes < ns->block_size,

@@ -36,6 +36,7 @@ kw_status kw_nvme_disk_submit(struct kw_bdev_channel *channel, struct kw_io *io)
 		[KW_IO_FLUSH] = nvme_cmd_flush,
 		[KW_IO_UNMAP] = nvme_cmd_dsm,
 		[KW_IO_WRITE_ZEROES] = nvme_cmd_write_zeroes,
+		[KW_IO_COMPARE] = nvme_cmd_compare,
 	};
 	struct lane_user *user = channel->context;
 	struct kw_nvme_request *request = (struct kw_nvme_request *)io->backend;

@@ -18,18 +18,6 @@ static struct kw_nvme_slot *slot_of(const struct kw_host_link *link,
 
 /* The bounce buffer */
 
-/* The lowest run of so many free chunks, or 0. */
-static uint64_t find_chunks(uint64_t taken, uint32_t count)
-{
-	uint64_t run = UINT64_MAX >> (KW_BOUNCE_CHUNKS - count);
-
-	for (uint32_t first = 0; first + count <= KW_BOUNCE_CHUNKS; first++) {
-		if (!(taken & run << first))
-			return run << first;
-	}
-	return 0;
-}
-
 static uint8_t *bounce_buffer(const struct kw_host_link *link,
 			      const struct kw_host_transfer *transfer)
 {
@@ -40,13 +28,9 @@ static uint8_t *bounce_buffer(const struct kw_host_link *link,
 static bool bounce(struct kw_host_link *link, struct kw_host_transfer *transfer,
 		   const struct kw_nvme_slot *slot)
 {
-	uint32_t count = (slot->length + link->chunk_size - 1) / link->chunk_size;
-
-	assert(count <= KW_BOUNCE_CHUNKS);
-	transfer->chunks = find_chunks(link->taken_chunks, count);
+	transfer->chunks = kw_bounce_take(&link->taken_chunks, slot->length, link->chunk_size);
 	if (!transfer->chunks)
 		return false;
-	link->taken_chunks |= transfer->chunks;
 	if (kw_cmd_direction(&slot->cmd) == KW_TO_CONTROLLER)
 		kw_iov_gather(bounce_buffer(link, transfer),
 			      &(struct kw_iov_cursor){.iov = slot->iov}, slot->length);

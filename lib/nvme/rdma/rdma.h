@@ -7,11 +7,10 @@
  */
 #pragma once
 
+#include "nvme/bounce.h"
 #include "nvme/transport.h"
 #include "rdma/rdma.h"
 #include "spec/rdma.h"
-
-#define KW_BOUNCE_CHUNKS 64
 
 /* One reactor's completion queue on one device. */
 struct kw_host_lane {
