@@ -105,7 +105,10 @@ class Target:
         # Options for a transport that exists are an error, rather than silently unused.
         if transport_options or not self.rpc("nvmf_get_transports"):
             self.rpc("nvmf_create_transport", trtype="TCP", **transport_options)
-        export = Export(nqn, address, port or free_port())
+        return self._serve(Export(nqn, address, port or free_port()), bdev_names)
+
+    def _serve(self, export, bdev_names):
+        nqn = export.nqn
         self.rpc("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
         for name in bdev_names:
             self.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": name})

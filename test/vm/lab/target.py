@@ -34,11 +34,7 @@ class GuestTarget(Target):
         if options or trtype.upper() not in existing:
             self.rpc("nvmf_create_transport", trtype=trtype, **options)
         export = Export(nqn, address or soft_roce.address(), port, trtype.upper())
-        self.rpc("nvmf_create_subsystem", nqn=nqn, allow_any_host=True)
-        for name in bdev_names:
-            self.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": name})
-        self.rpc("nvmf_subsystem_add_listener", nqn=nqn, listen_address=export.listen_address)
-        return export
+        return self._serve(export, bdev_names)
 
     def log(self):
         return self.process.output
