@@ -274,6 +274,8 @@ static void leave(struct kw_timer *timer)
 	ctrlr->phase = KW_PHASE_SHUTTING_DOWN;
 	publish_state(ctrlr, KW_NVME_GONE);
 	kw_timer_start(timer, kw_ticks_from_ms(SHUTDOWN_MS));
+	/* First, or the end of the admin queue would disable a drive that is to be shut down. */
+	close_drive(ctrlr);
 	kw_nvme_admin_stop(ctrlr);
 }
 

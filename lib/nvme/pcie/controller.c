@@ -196,11 +196,10 @@ void kw_pcie_shut_down(struct kw_pcie_drive *drive)
 {
 	uint32_t timeout_ms = KW_MAX(drive->ctrlr->shutdown_ms, SHUTDOWN_MIN_MS);
 	uint32_t csts = read_register(drive, NVME_REG_CSTS);
+	uint32_t cc = read_register(drive, NVME_REG_CC);
 
-	if (csts & CSTS_READY && !NVME_CSTS_CFS(csts)) {
-		write_register(drive, NVME_REG_CC,
-			       read_register(drive, NVME_REG_CC) | NVME_CC_SHN_NORMAL
-									   << NVME_CC_SHN_SHIFT);
+	if (cc & CC_ENABLE && csts & CSTS_READY && !NVME_CSTS_CFS(csts)) {
+		write_register(drive, NVME_REG_CC, cc | NVME_CC_SHN_NORMAL << NVME_CC_SHN_SHIFT);
 		if (!await(drive, is_shut_down, timeout_ms) && !is_absent(drive))
 			kw_log(KW_LOG_WARNING, "%s: it did not shut down within %u ms",
 			       drive->ctrlr->label, timeout_ms);
