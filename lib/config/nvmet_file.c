@@ -146,7 +146,8 @@ static int visit_namespace(struct walk *walk, struct kw_nvmet_node ns)
 static int visit_allowed_host(struct walk *walk, struct kw_nvmet_node host)
 {
 	return add_call(walk, host.at, "nvmf_subsystem_add_host",
-			json_pack("{ss sO}", "nqn", walk->nqn, "host", host.value));
+			json_pack("{ss sO sb}", "nqn", walk->nqn, "host", host.value,
+				  "free_form_nqn", true));
 }
 
 static int visit_passthru(struct walk *walk, struct kw_nvmet_node passthru)
@@ -172,6 +173,7 @@ static int visit_subsystem(struct walk *walk, struct kw_nvmet_node subsystem)
 		optional_number(kw_nvmet_number(subsystem, "attr.cntlid_min")), "max_cntlid",
 		optional_number(kw_nvmet_number(subsystem, "attr.cntlid_max")));
 
+	json_object_set_new(params, "free_form_nqn", json_true());
 	if (json_object_set_new(walk->subsystems, walk->nqn, params) != 0)
 		return kw_config_no_memory(walk->file->err);
 	if (add_call(walk, at, "nvmf_create_subsystem", json_incref(params)) != 0 ||

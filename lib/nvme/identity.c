@@ -59,7 +59,7 @@ int kw_nvme_host_identity(char nqn[KW_NQN_MAX + 1], uint8_t id[16], struct kw_er
 		name_the_machine(machine_nqn);
 	if (!given)
 		memcpy(nqn, machine_nqn, sizeof(machine_nqn));
-	if (kw_nqn_check(nqn, err) < 0) {
+	if (kw_nqn_check(nqn, true, err) < 0) {
 		kw_error_prefix(err, "%s", given ? "hostnqn" : NQN_FILE);
 		return -1;
 	}

@@ -39,7 +39,7 @@ static bool is_nqn(const char field[NVME_NQN_LENGTH])
 {
 	struct kw_error err;
 
-	return memchr(field, '\0', KW_NQN_MAX + 1) && kw_nqn_check(field, &err) == 0;
+	return memchr(field, '\0', KW_NQN_MAX + 1) && kw_nqn_check(field, true, &err) == 0;
 }
 
 /*

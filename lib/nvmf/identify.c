@@ -39,12 +39,26 @@ static bool can_deallocate(const struct kw_subsystem *subsystem)
 	return !kw_namespace_after(subsystem, 0);
 }
 
+/* Unlike a deallocation it cannot be skipped, so it is offered only if every namespace has it. */
+static bool can_compare(const struct kw_subsystem *subsystem)
+{
+	const struct kw_namespace *ns;
+
+	KW_FOREACH_NAMESPACE(ns, subsystem) {
+		if (!ns->info->can_compare)
+			return false;
+	}
+	return kw_namespace_after(subsystem, 0) != NULL;
+}
+
 uint16_t kw_optional_commands(const struct kw_nvmf_ctrlr *ctrlr)
 {
 	uint16_t commands = NVME_CTRL_ONCS_WRITE_ZEROES | NVME_CTRL_ONCS_SAVE_FEATURES;
 
 	if (can_deallocate(ctrlr->subsystem))
 		commands |= NVME_CTRL_ONCS_DSM;
+	if (can_compare(ctrlr->subsystem))
+		commands |= NVME_CTRL_ONCS_COMPARE;
 	return commands & ~ctrlr->transport->options.masked_oncs;
 }
 

@@ -60,6 +60,13 @@ static kw_status check_transfer(struct kw_req *req)
 	return NVME_SC_SUCCESS;
 }
 
+static kw_status check_compare(struct kw_req *req)
+{
+	const struct kw_namespace *ns = choose_namespace(req);
+
+	return ns && !ns->info->can_compare ? KW_BAD_OPCODE : check_blocks(req, ns, true);
+}
+
 static kw_status check_write_zeroes(struct kw_req *req)
 {
 	return check_blocks(req, choose_namespace(req), false);
@@ -160,6 +167,11 @@ static kw_status execute_read(struct kw_req *req)
 static kw_status execute_write(struct kw_req *req)
 {
 	return submit(req, KW_IO_WRITE, fua_flag(req));
+}
+
+static kw_status execute_compare(struct kw_req *req)
+{
+	return submit(req, KW_IO_COMPARE, fua_flag(req));
 }
 
 static kw_status execute_flush(struct kw_req *req)
@@ -264,6 +276,7 @@ static const struct kw_command io_commands[] = {
 	[nvme_cmd_flush] = {check_flush, execute_flush},
 	[nvme_cmd_write] = {check_transfer, execute_write, .changes_blocks = true},
 	[nvme_cmd_read] = {check_transfer, execute_read},
+	[nvme_cmd_compare] = {check_compare, execute_compare, .optional = NVME_CTRL_ONCS_COMPARE},
 	[nvme_cmd_write_zeroes] = {check_write_zeroes, execute_write_zeroes, .changes_blocks = true,
 				   .optional = NVME_CTRL_ONCS_WRITE_ZEROES},
 	[nvme_cmd_dsm] = {check_dataset_management, execute_dataset_management,

@@ -80,9 +80,9 @@ static uint64_t changed_namespaces_log(const struct kw_nvmf_ctrlr *ctrlr,
 	return put_whole(window, &log, sizeof(log));
 }
 
-static uint32_t effects_of(const struct kw_command *command)
+static uint32_t effects_of(const struct kw_command *command, uint16_t offered)
 {
-	if (!command)
+	if (!command || command->optional & ~offered)
 		return 0;
 	return NVME_CMD_EFFECTS_CSUPP | (command->changes_blocks ? NVME_CMD_EFFECTS_LBCC : 0);
 }
@@ -90,10 +90,11 @@ static uint32_t effects_of(const struct kw_command *command)
 static uint64_t effects_log(const struct kw_nvmf_ctrlr *ctrlr, const struct kw_log_window *window)
 {
 	struct nvme_cmd_effects_log log = {0};
+	uint16_t offered = kw_optional_commands(ctrlr);
 
 	for (unsigned int opcode = 0; opcode < KW_COUNT_OF(log.acs); opcode++) {
-		log.acs[opcode] = effects_of(kw_admin_command(opcode));
-		log.iocs[opcode] = effects_of(kw_io_command(ctrlr->transport, opcode));
+		log.acs[opcode] = effects_of(kw_admin_command(opcode), offered);
+		log.iocs[opcode] = effects_of(kw_io_command(ctrlr->transport, opcode), offered);
 	}
 	return put_whole(window, &log, sizeof(log));
 }

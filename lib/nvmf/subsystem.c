@@ -140,6 +140,15 @@ bool kw_subsystem_drain(struct kw_subsystem *subsystem, uint32_t timeout_ms)
 	return drained;
 }
 
+json_t *kw_note_free_form(json_t *params, const char *nqn)
+{
+	struct kw_error err;
+
+	if (kw_nqn_check(nqn, false, &err) < 0)
+		json_object_set_new(params, "free_form_nqn", json_true());
+	return params;
+}
+
 /* Hosts */
 
 struct kw_allowed_host *kw_host_find(const struct kw_subsystem *subsystem, const char *nqn)
@@ -164,9 +173,10 @@ int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, struct kw_error
 
 	if (!host)
 		return kw_fail(err, -ENOMEM, "no memory for host %s", nqn);
-	host->record = kw_record_add(
-		KW_RECORD_NVMF, "nvmf_subsystem_add_host",
-		json_pack("{ss ss}", "nqn", subsystem->options.nqn, "host", nqn), err);
+	json_t *params = json_pack("{ss ss}", "nqn", subsystem->options.nqn, "host", nqn);
+
+	host->record = kw_record_add(KW_RECORD_NVMF, "nvmf_subsystem_add_host",
+				     kw_note_free_form(params, nqn), err);
 	if (!host->record) {
 		free(host);
 		return -1;

@@ -118,6 +118,9 @@ void kw_subsystem_release(struct kw_subsystem *subsystem);
  */
 bool kw_subsystem_drain(struct kw_subsystem *subsystem, uint32_t timeout_ms);
 
+/* Returns the parameters of a call to be recorded, with free_form_nqn if this name needs it. */
+json_t *kw_note_free_form(json_t *params, const char *nqn);
+
 struct kw_allowed_host *kw_host_find(const struct kw_subsystem *subsystem, const char *nqn);
 bool kw_subsystem_admits(const struct kw_subsystem *subsystem, const char *hostnqn);
 int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, struct kw_error *err);

@@ -57,7 +57,7 @@ static bool has_dated_prefix(const char *nqn)
 }
 
 /* Real hosts have names with a one-label domain, or with no colon, so those pass. */
-static const char *find_nqn_problem(const char *nqn)
+static const char *find_nqn_problem(const char *nqn, bool free_form)
 {
 	uuid_t uuid;
 
@@ -65,6 +65,8 @@ static const char *find_nqn_problem(const char *nqn)
 		return "it is longer than 223 bytes";
 	if (!is_printable_utf8(nqn))
 		return "it has control characters, or is not UTF-8";
+	if (free_form)
+		return *nqn ? NULL : "it is empty";
 	if (!has_dated_prefix(nqn))
 		return "it does not begin with 'nqn.YYYY-MM.'";
 	if (!isalnum((unsigned char)nqn[DATED_PREFIX_LENGTH]))
@@ -75,9 +77,9 @@ static const char *find_nqn_problem(const char *nqn)
 	return NULL;
 }
 
-int kw_nqn_check(const char *nqn, struct kw_error *err)
+int kw_nqn_check(const char *nqn, bool free_form, struct kw_error *err)
 {
-	const char *problem = find_nqn_problem(nqn);
+	const char *problem = find_nqn_problem(nqn, free_form);
 
 	if (problem)
 		return kw_fail(err, -EINVAL,

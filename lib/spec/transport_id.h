@@ -5,8 +5,11 @@
 
 #define KW_NQN_MAX 223
 
-/* Fails, with -EINVAL and the rule that is broken, unless `nqn` is a well-formed name. */
-int kw_nqn_check(const char *nqn, struct kw_error *err);
+/*
+ * Fails, with -EINVAL and the rule that is broken, unless `nqn` is a well-formed name. With
+ * `free_form` any printable text will do, as it does for Linux's target.
+ */
+int kw_nqn_check(const char *nqn, bool free_form, struct kw_error *err);
 
 /* The fields of a transport ID as they were written. Those not given are empty. */
 struct kw_transport_id {

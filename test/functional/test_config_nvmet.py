@@ -117,7 +117,7 @@ REFUSED = [
     ("subsystems/0/attr", [], "attr must be an object"),
     ("subsystems/0/passthru/0/enable", 1, "passing a whole controller"),
     ("subsystems/0/allowed_hosts", "all", "must be an array"),
-    ("subsystems/0/allowed_hosts/0", "hostnqn", "'hostnqn' is not an NQN"),
+    ("subsystems/0/allowed_hosts/0", "lap\ttop", "it has control characters"),
     ("subsystems/1/nqn", NQN, "the same nqn"),
     (f"{NS}/ana_grpid", 2, "ana_grpid asks for"),
     (f"{NS}/resv/enable", "1", "resv.enable asks for reservations"),

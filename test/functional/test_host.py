@@ -94,7 +94,7 @@ def test_refused_attach_names_the_cause_and_changes_nothing(target, initiator, d
         (-5, "does not allow host", {"subnqn": OTHER_NQN, **closed.listen_address}),
         (-22, "discovery service", {"subnqn": nvme.DISCOVERY_NQN}),
         (-22, "subnqn is missing", {"subnqn": None}),
-        (-22, "hostnqn", {"hostnqn": "me"}),
+        (-22, "hostnqn", {"hostnqn": "m\te"}),
         (-22, "control character", {"name": "a\nb"}),
         (-22, "'FC' is not a transport", {"trtype": "FC"}),
         (-22, "17:00", {"trtype": "PCIe", "traddr": "17:00"}),

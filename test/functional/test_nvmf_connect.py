@@ -107,12 +107,22 @@ def test_a_host_without_a_name_may_use_only_an_open_subsystem(target, disk, atta
     assert refusal(disk, hostnqn="") == Status.CONNECT_INVALID_HOST
 
 
+def test_free_form_names_are_served_and_saved_when_asked_for(target, disk, attach):
+    target.rpc("nvmf_create_subsystem", nqn="testnqn", free_form_nqn=True)
+    target.rpc("nvmf_subsystem_add_host", nqn="testnqn", host="laptop", free_form_nqn=True)
+    export = listen(target, replace(disk, nqn="testnqn"))
+    assert attach(export, hostnqn="laptop").identify().subnqn == "testnqn"
+    saved = target.rpc("framework_get_config", name="nvmf")
+    marked = [call["method"] for call in saved if call["params"].get("free_form_nqn")]
+    assert marked == ["nvmf_create_subsystem", "nvmf_subsystem_add_host"]
+
+
 def test_admin_connect_refusals(target, disk, refusal):
     assert refusal(disk, nqn=OTHER_NQN) == AT_SUBNQN
     assert refusal(disk, nqn=disk.nqn[:-1]) == AT_SUBNQN
     assert refusal(disk, nqn="") == AT_SUBNQN
     assert refusal(disk, nqn=disk.nqn.ljust(256, "x")) == AT_SUBNQN
-    assert refusal(disk, hostnqn="laptop") == AT_HOSTNQN
+    assert refusal(disk, hostnqn="lap\ttop") == AT_HOSTNQN
     assert refusal(disk, hostnqn=HOST_NQN.ljust(256, "x")) == AT_HOSTNQN
     assert refusal(disk, sqsize=0) == AT_SQSIZE
     assert refusal(disk, sqsize=128) == AT_SQSIZE

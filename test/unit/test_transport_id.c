@@ -17,7 +17,7 @@ static void names_in_real_use_are_nqns(void **state)
 	struct kw_error err;
 
 	for (size_t i = 0; i < KW_COUNT_OF(names); i++) {
-		if (kw_nqn_check(names[i], &err) < 0)
+		if (kw_nqn_check(names[i], false, &err) < 0)
 			fail_msg("%s", err.message);
 	}
 }
@@ -44,7 +44,7 @@ static void a_bad_nqn_is_told_its_fault(void **state)
 	for (size_t i = 0; i < KW_COUNT_OF(cases); i++) {
 		struct kw_error err;
 
-		assert_int_equal(kw_nqn_check(cases[i][0], &err), -1);
+		assert_int_equal(kw_nqn_check(cases[i][0], false, &err), -1);
 		assert_int_equal(err.code, -EINVAL);
 		assert_contains(err.message, cases[i][1]);
 	}
@@ -59,12 +59,12 @@ static void an_nqn_has_at_most_223_bytes(void **state)
 
 	snprintf(text, sizeof(text), "subnqn:nqn.2016-06.io.spdk:%0203d", 0);
 	assert_int_equal(strlen(nqn), 223);
-	assert_int_equal(kw_nqn_check(nqn, &err), 0);
+	assert_int_equal(kw_nqn_check(nqn, false, &err), 0);
 	assert_int_equal(kw_transport_id_parse(&id, text, &err), 0);
 	assert_string_equal(id.subnqn, nqn);
 
 	snprintf(text, sizeof(text), "subnqn:nqn.2016-06.io.spdk:%0204d", 0);
-	assert_int_equal(kw_nqn_check(nqn, &err), -1);
+	assert_int_equal(kw_nqn_check(nqn, false, &err), -1);
 	assert_contains(err.message, "longer than 223");
 	assert_int_equal(kw_transport_id_parse(&id, text, &err), -1);
 	assert_contains(err.message, "subnqn in the transport ID is longer than 223");

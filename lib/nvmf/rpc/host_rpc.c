@@ -10,7 +10,7 @@ static json_t *add_host(const struct kw_args *args, struct kw_error *err)
 
 	if (!subsystem)
 		return NULL;
-	if (kw_nqn_check(nqn, err) < 0) {
+	if (kw_nqn_check(nqn, kw_arg_bool(args, "free_form_nqn"), err) < 0) {
 		kw_error_prefix(err, "host");
 		err->code = KW_RPC_INVALID_PARAMS;
 		return NULL;
@@ -73,6 +73,7 @@ static json_t *allow_any_host(const struct kw_args *args, struct kw_error *err)
 static const struct kw_rpc_param add_params[] = {
 	KW_NQN_PARAM("#1"),
 	{"host", KW_PARAM_STRING, "#2", "NQN of the host", .required = true},
+	KW_FREE_FORM_PARAM,
 	{"psk", KW_PARAM_STRING, NULL, "Key for TLS", .use = KW_PARAM_UNSUPPORTED},
 	{"dhchap_key", KW_PARAM_STRING, NULL, "Key that the host authenticates with",
 	 .use = KW_PARAM_UNSUPPORTED},

@@ -8,6 +8,9 @@
 #define KW_TARGET_PARAM(flag) \
 	{"tgt_name", KW_PARAM_STRING, flag " --tgt-name --tgt_name", \
 	 "Name of the target; a process has one", .use = KW_PARAM_IGNORED}
+#define KW_FREE_FORM_PARAM \
+	{"free_form_nqn", KW_PARAM_BOOL, NULL, \
+	 "Accept a name that is not of the form nqn.YYYY-MM.domain, as Linux's target does"}
 /* clang-format on */
 
 /* For a method that takes the subsystem and nothing else. */

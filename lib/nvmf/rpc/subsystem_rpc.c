@@ -66,7 +66,7 @@ static int read_options(struct kw_subsystem_options *options, const struct kw_ar
 	const char *nqn = kw_arg_string(args, "nqn");
 	uint32_t max_namespaces = kw_arg_uint(args, "max_namespaces");
 
-	if (kw_nqn_check(nqn, err) < 0) {
+	if (kw_nqn_check(nqn, kw_arg_bool(args, "free_form_nqn"), err) < 0) {
 		kw_error_prefix(err, "nqn");
 		err->code = KW_RPC_INTERNAL_ERROR;
 		return -1;
@@ -112,8 +112,9 @@ static json_t *create_subsystem(const struct kw_args *args, struct kw_error *err
 
 	if (!subsystem)
 		return NULL;
-	subsystem->record = kw_record_add(KW_RECORD_NVMF, "nvmf_create_subsystem",
-					  describe_options(&options), err);
+	subsystem->record =
+		kw_record_add(KW_RECORD_NVMF, "nvmf_create_subsystem",
+			      kw_note_free_form(describe_options(&options), options.nqn), err);
 	if (subsystem->record)
 		return json_true();
 	kw_subsystem_delete(subsystem);
@@ -232,6 +233,7 @@ static const struct kw_rpc_param create_params[] = {
 	{"max_discard_size_kib", KW_PARAM_UINT, "--max-discard-size",
 	 "dmrsl in KiB, for 512-byte blocks", .max = UINT32_MAX / 2},
 	{"max_write_zeroes_size_kib", KW_PARAM_UINT, "--max-write-zeroes-size", "wzsl in KiB"},
+	KW_FREE_FORM_PARAM,
 	{"ana_reporting", KW_PARAM_BOOL, "-r", "Asymmetric namespace access",
 	 .use = KW_PARAM_UNSUPPORTED},
 	{"passthrough", KW_PARAM_BOOL, "-p", "Pass commands to the drive as they are",

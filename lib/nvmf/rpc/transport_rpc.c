@@ -17,6 +17,8 @@ static uint16_t read_masked_commands(const struct kw_args *args)
 
 		if (all || strcmp(json_string_value(name), "nvmdsmsv") == 0)
 			mask |= NVME_CTRL_ONCS_DSM;
+		if (all || strcmp(json_string_value(name), "nvmcmps") == 0)
+			mask |= NVME_CTRL_ONCS_COMPARE;
 		if (all || strcmp(json_string_value(name), "nvmwzsv") == 0)
 			mask |= NVME_CTRL_ONCS_WRITE_ZEROES;
 	}
