@@ -15,6 +15,7 @@ lib_sources += files(
   'nvme/controller_rpc.c',
   'nvme/describe.c',
   'nvme/disk.c',
+  'nvme/health_rpc.c',
   'nvme/io.c',
   'nvme/options_rpc.c',
   'registry.c',

@@ -140,7 +140,7 @@ static const struct kw_rpc_param options_params[] = {
 	 "Retries of a command that the target fails; 3 at first, and -1 for no bound",
 	 .min = (uint64_t)-1, .max = INT32_MAX},
 	KW_RECONNECT_PARAMS,
-	{"action_on_timeout", KW_PARAM_STRING, "-a", "What a time-out leads to: always a reset",
+	{"action_on_timeout", KW_PARAM_STRING, "-a", "What a time-out leads to: always a reset, after Abort on a drive",
 	 .choices = "none reset abort", .use = KW_PARAM_IGNORED},
 	KW_IGNORED("enable_flush", BOOL, NULL, "Send flushes to the target: always done"),
 	KW_IGNORED("generate_uuids", BOOL, NULL, "Derive a missing UUID: always done"),
