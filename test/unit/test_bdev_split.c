@@ -48,7 +48,7 @@ static void check_limits(const struct kw_bdev_limits *limits, const struct kw_io
 {
 	assert_false(limits->no_fua && (io->flags & KW_IO_FUA));
 	assert_true(io->offset_blocks + io->block_count <= disk.bdev.info.block_count);
-	if (io->type == KW_IO_READ || io->type == KW_IO_WRITE)
+	if (io->type == KW_IO_READ || io->type == KW_IO_WRITE || io->type == KW_IO_COMPARE)
 		check_transfer(limits, io);
 	if (io->type == KW_IO_UNMAP)
 		assert_within(io->block_count, limits->max_unmap_blocks);
@@ -63,6 +63,17 @@ static size_t disk_size(void)
 	return disk.bdev.info.block_count * disk.bdev.info.block_size;
 }
 
+static kw_status compare(const struct kw_io *io)
+{
+	const uint8_t *stored = (const uint8_t *)disk.cache + kw_io_offset_bytes(io);
+
+	for (unsigned int i = 0; i < io->iov_count; stored += io->iov[i++].iov_len) {
+		if (memcmp(stored, io->iov[i].iov_base, io->iov[i].iov_len) != 0)
+			return KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED);
+	}
+	return NVME_SC_SUCCESS;
+}
+
 /* Data moves only now, so a buffer that was reused too early shows. */
 static kw_status carry_out(const struct kw_io *io)
 {
@@ -71,6 +82,8 @@ static kw_status carry_out(const struct kw_io *io)
 
 	if (disk.successes_left-- == 0)
 		return FAULT;
+	if (io->type == KW_IO_COMPARE)
+		return compare(io);
 	if (io->type == KW_IO_READ)
 		kw_iov_scatter(&data, disk.cache + offset, kw_io_bytes(io));
 	else if (io->type == KW_IO_WRITE)
@@ -341,6 +354,30 @@ static void bad_io_gets_its_status_without_reaching_the_back_end(void **state)
 	delete_disk(&user);
 }
 
+static void a_compare_is_split_and_bounced_like_a_write(void **state)
+{
+	const struct kw_bdev_limits limits = {.max_transfer_blocks = 3, .buffer_alignment = 2};
+	struct user user = create_disk(512, 64, limits);
+	_Alignas(2) uint8_t data[1 + 8 * 512];
+
+	random_fill(&generator, data, sizeof(data));
+	assert_int_equal(run_io(&user, KW_IO_COMPARE, 0, 5, 8, data),
+			 NVME_SC_INVALID_OPCODE | NVME_SC_DNR);
+	disk.inline_percent = 100;
+	disk.bdev.info.can_compare = true;
+	disk.bdev.info.read_only = true;
+	for (size_t shift = 0; shift < 2; shift++) {
+		uint8_t *blocks = data + shift;
+
+		memcpy(disk.cache + 5UL * 512, blocks, sizeof(data) - 1);
+		assert_int_equal(run_io(&user, KW_IO_COMPARE, 0, 5, 8, blocks), NVME_SC_SUCCESS);
+		blocks[sizeof(data) - 2] ^= 1;
+		assert_int_equal(run_io(&user, KW_IO_COMPARE, 0, 5, 8, blocks),
+				 KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED));
+	}
+	delete_disk(&user);
+}
+
 static void count_event(void *counts, enum kw_bdev_event event)
 {
 	((unsigned int *)counts)[event]++;
@@ -385,6 +422,7 @@ int main(void)
 		embedded_test(closing_cancels_what_is_parked_and_waits_for_the_rest),
 		embedded_test(a_channel_moves_while_stalled_ones_hold_every_piece),
 		embedded_test(bad_io_gets_its_status_without_reaching_the_back_end),
+		embedded_test(a_compare_is_split_and_bounced_like_a_write),
 		embedded_test(a_claim_excludes_others_and_its_holder_hears_of_changes),
 	};
 
