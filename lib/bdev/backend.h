@@ -98,6 +98,7 @@ struct kw_bdev_module {
 	void (*stop)(void);
 	/* Asked as kw_control_wait() asks. */
 	bool (*has_stopped)(void);
+	uint32_t extra_stop_ms; /* What its devices may take beyond the usual bound. */
 	struct kw_bdev_module *next;
 };
 

@@ -323,13 +323,16 @@ static bool everything_is_gone(void *unused)
 
 bool kw_bdev_shutdown(void)
 {
+	uint32_t extra_ms = 0;
 	struct kw_bdev *bdev;
 
 	while ((bdev = kw_bdev_next(NULL)))
 		kw_bdev_unregister(bdev);
-	for (const struct kw_bdev_module *module = modules; module; module = module->next)
+	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
 		module->stop();
-	return kw_control_wait(everything_is_gone, NULL, KW_DRAIN_TIMEOUT_MS);
+		extra_ms = KW_MAX(extra_ms, module->extra_stop_ms);
+	}
+	return kw_control_wait(everything_is_gone, NULL, KW_DRAIN_TIMEOUT_MS + extra_ms);
 }
 
 /* Handles */

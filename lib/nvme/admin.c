@@ -243,7 +243,11 @@ static void learn_info(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *i
 	kw_nvme_copy_text(info->firmware, sizeof(info->firmware), id->fr, sizeof(id->fr));
 	ctrlr->reports_namespaces = id->oaes & NVME_CTRL_OAES_NA;
 	ctrlr->highest_nsid = id->nn;
-	ctrlr->shutdown_ms = KW_MIN(id->rtd3e / 1000, SHUTDOWN_MAX_MS);
+	if (ctrlr->route.drive) {
+		uint32_t stated_ms = KW_MIN(id->rtd3e / 1000, SHUTDOWN_MAX_MS);
+
+		info->shutdown_ms = KW_MAX(stated_ms, KW_NVME_SHUTDOWN_MIN_MS);
+	}
 }
 
 static void identify_limits(struct kw_nvme_ctrlr *ctrlr)

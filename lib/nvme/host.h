@@ -6,6 +6,8 @@
 #define KW_NVME_ADMIN_DEPTH 31
 #define KW_NVME_QUEUES_MAX 1024
 #define KW_NVME_NAMESPACES_MAX 4096
+/* Many drives state no time for a shutdown, or one that is too short under load. */
+#define KW_NVME_SHUTDOWN_MIN_MS 5000U
 #define KW_NVME_REASON_SIZE 256
 /* No association has this epoch, and the controller's is 0 while it has none. */
 #define KW_NVME_NO_EPOCH UINT32_MAX
@@ -53,8 +55,7 @@ struct kw_nvme_ctrlr {
 	_Atomic uint32_t incarnations[KW_NVME_NAMESPACES_MAX]; /* By place; 0 if it is free. */
 
 	atomic_uint references;
-	_Atomic uint32_t shutdown_ms; /* What it says that a shutdown may take. */
-	bool detaching;		      /* Needs the control lock. */
+	bool detaching; /* Needs the control lock. */
 
 	/* Needs `mutex`, which the I/O path never takes and nobody holds for long */
 	pthread_mutex_t mutex;

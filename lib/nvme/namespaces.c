@@ -10,6 +10,7 @@
 #define BLOCK_SHIFT_MAX 17
 #define PROTECTION_TYPE_MASK 0x07
 #define DESCRIPTOR_HEADER_SIZE 4
+#define OTHER_COMMAND_SET "it is zoned, or has another command set than NVM"
 
 static void next_namespace(struct kw_nvme_ctrlr *ctrlr);
 
@@ -133,7 +134,7 @@ static void read_descriptors(struct kw_nvme_ns *ns, const uint8_t page[NVME_IDEN
 		else if (type == NVME_NIDT_EUI64 && length == sizeof(ns->eui64))
 			memcpy(ns->eui64, value, length);
 		else if (type == NVME_NIDT_CSI && value[0] != NVME_CSI_NVM)
-			ns->unusable = "it is zoned, or has another command set than NVM";
+			ns->unusable = OTHER_COMMAND_SET;
 	}
 }
 
@@ -195,9 +196,15 @@ static void namespace_identified(struct kw_nvme_command *command, kw_status stat
 	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
 	struct kw_nvme_ns *ns = &ctrlr->scan.ns;
 	bool removed = kw_status_code(status) == NVME_SC_INVALID_NS;
+	bool has_no_blocks = kw_status_code(status) == KW_STATUS_SPECIFIC(NVME_SC_INVALID_IOCS);
 
-	if (!may_go_on(ctrlr, removed ? 0 : status, "Identify Namespace"))
+	if (!may_go_on(ctrlr, removed || has_no_blocks ? 0 : status, "Identify Namespace"))
 		return;
+	if (has_no_blocks) {
+		ns->unusable = OTHER_COMMAND_SET;
+		keep_namespace(ctrlr);
+		return;
+	}
 	if (removed || ctrlr->page.ns.nsze == 0) {
 		next_namespace(ctrlr);
 		return;

@@ -97,6 +97,7 @@ struct kw_nvme_ctrlr_info {
 	uint32_t max_transfer;	   /* Bytes in one read or write. */
 	uint32_t max_zeroes;	   /* Bytes in one Write Zeroes; 0 if there is no such command. */
 	uint32_t max_unmap_blocks; /* 0 if it cannot deallocate. */
+	uint32_t shutdown_ms;	   /* How long a drive is given to shut down; 0 on a fabric. */
 	bool has_write_cache;
 	bool can_compare;
 };

@@ -13,6 +13,7 @@
 static TAILQ_HEAD(controller_list, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
 /* Includes those that are removed, but still in use or shutting down. */
 static unsigned int live_count;
+static struct kw_bdev_module module;
 
 struct kw_controller *kw_controller_next(const struct kw_controller *controller)
 {
@@ -69,6 +70,14 @@ static void detached(struct kw_task *task)
 	kw_controller_release(KW_CONTAINER_OF(task, struct kw_controller, detached));
 }
 
+static struct kw_nvme_ctrlr_info info_of(const struct kw_controller *controller)
+{
+	struct kw_nvme_ctrlr_info info;
+
+	kw_nvme_describe(controller->path.ctrlr, &info);
+	return info;
+}
+
 /* The name's reference passes to the detach. May be repeated. */
 static void remove_controller(struct kw_controller *controller)
 {
@@ -78,18 +87,14 @@ static void remove_controller(struct kw_controller *controller)
 	TAILQ_REMOVE(&controllers, controller, link);
 	kw_record_drop(controller->record);
 	kw_nvme_disks_remove(controller);
-	if (controller->path.ctrlr)
-		kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
-	else
+	if (!controller->path.ctrlr) {
 		kw_controller_release(controller);
-}
+		return;
+	}
+	uint32_t shutdown_ms = info_of(controller).shutdown_ms;
 
-static struct kw_nvme_ctrlr_info info_of(const struct kw_controller *controller)
-{
-	struct kw_nvme_ctrlr_info info;
-
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	return info;
+	module.extra_stop_ms = KW_MAX(module.extra_stop_ms, shutdown_ms);
+	kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
 }
 
 /* One that was given up keeps its name and its record: it is still wanted at the next start. */
@@ -259,9 +264,11 @@ static bool is_unused(void *controller)
 
 void kw_controller_detach(struct kw_controller *controller)
 {
+	uint32_t timeout_ms = KW_DRAIN_TIMEOUT_MS + info_of(controller).shutdown_ms;
+
 	controller->references++;
 	remove_controller(controller);
-	if (!kw_rpc_wait(is_unused, controller, KW_DRAIN_TIMEOUT_MS))
+	if (!kw_rpc_wait(is_unused, controller, timeout_ms))
 		kw_log(KW_LOG_WARNING, "controller '%s' is detached, but its bdevs are still open",
 		       controller->name);
 	kw_controller_release(controller);
@@ -317,7 +324,6 @@ static bool has_stopped(void)
 
 __attribute__((constructor)) static void register_module(void)
 {
-	static struct kw_bdev_module module = {.stop = stop, .has_stopped = has_stopped};
-
+	module = (struct kw_bdev_module){.stop = stop, .has_stopped = has_stopped};
 	kw_bdev_module_register(&module);
 }

@@ -7,8 +7,6 @@
 #define TIMEOUT_UNIT_MS 500
 #define CRTO_WITH_MEDIA_MASK 0xffff
 #define POLL_US 1000
-/* Many drives state no time for a shutdown, or one that is too short under load. */
-#define SHUTDOWN_MIN_MS 5000U
 
 #define CC_ENABLE (1U << NVME_CC_EN_SHIFT)
 #define CSTS_READY (1U << NVME_CSTS_RDY_SHIFT)
@@ -194,7 +192,10 @@ void kw_pcie_enable(struct kw_pcie_drive *drive, struct kw_pcie_link *admin)
 
 void kw_pcie_shut_down(struct kw_pcie_drive *drive)
 {
-	uint32_t timeout_ms = KW_MAX(drive->ctrlr->shutdown_ms, SHUTDOWN_MIN_MS);
+	struct kw_nvme_ctrlr_info info;
+
+	kw_nvme_describe(drive->ctrlr, &info);
+	uint32_t timeout_ms = KW_MAX(info.shutdown_ms, KW_NVME_SHUTDOWN_MIN_MS);
 	uint32_t csts = read_register(drive, NVME_REG_CSTS);
 	uint32_t cc = read_register(drive, NVME_REG_CC);
 

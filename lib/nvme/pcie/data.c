@@ -136,7 +136,9 @@ bool kw_pcie_place_data(struct kw_pcie_link *link, uint16_t index, struct kw_nvm
 
 	if (kw_unlikely(slot->iov == &slot->range_iov)) {
 		memcpy(prps.list.memory, &slot->range, sizeof(slot->range));
+		/* Some drives fetch a whole page of ranges, however many there are. */
 		slot->cmd.prp[0] = prps.list.bus_address;
+		slot->cmd.prp[1] = (prps.list.bus_address | prps.page_mask) + 1;
 		return true;
 	}
 	if (kw_likely(link->qid != 0 && describe_in_place(link, slot, prps)))
