@@ -141,7 +141,7 @@ struct kw_pcie_drive {
 
 static inline volatile uint32_t *kw_pcie_register(const struct kw_pci_device *device, size_t offset)
 {
-	return (volatile uint32_t *)device->registers + offset / sizeof(uint32_t);
+	return (volatile uint32_t *)((volatile char *)device->registers + offset);
 }
 
 static inline uint32_t kw_pcie_read(const struct kw_pci_device *device, size_t offset)
@@ -150,6 +150,7 @@ static inline uint32_t kw_pcie_read(const struct kw_pci_device *device, size_t o
 }
 
 /* The drive sees it after everything that we did to memory before. */
+/* NOLINTNEXTLINE(readability-non-const-parameter): the check misses atomic stores. */
 static inline void kw_pcie_store(volatile uint32_t *word, uint32_t value)
 {
 	kw_pcie_order_before_store();
