@@ -37,3 +37,26 @@ test(
     build_by_default: false,
   ),
 )
+
+simulated_drive = static_library(
+  'simulated_drive',
+  'drive/admin.c',
+  'drive/bus.c',
+  'drive/io.c',
+  'drive/pointers.c',
+  'drive/queues.c',
+  'drive/registers.c',
+  dependencies: [keelway_dep, cmocka],
+  build_by_default: false,
+)
+
+foreach name : ['pcie_data', 'pcie_queues', 'pcie_faults']
+  program = executable(
+    'test_' + name,
+    'test_' + name + '.c',
+    link_with: simulated_drive,
+    dependencies: [keelway_dep, cmocka],
+    build_by_default: false,
+  )
+  test(name, program, timeout: 120)
+endforeach
