@@ -17,6 +17,7 @@ EXAMPLE = ROOT / "examples/rdma_drives"
 DRIVE_SIZE = 1 << 20
 VERIFY_BS = 32 << 10
 NICS = 4
+HUGEPAGES = "/sys/kernel/mm/hugepages/hugepages-2048kB"
 LOAD_IOS = 256
 
 
@@ -100,8 +101,8 @@ def connect_linux(guest, linux, folder):
 
 @pytest.fixture
 def hugepages(guest):
-    yield lambda count: guest.write("/proc/sys/vm/nr_hugepages", count)
-    guest.write("/proc/sys/vm/nr_hugepages", 0)
+    yield lambda count: guest.write(f"{HUGEPAGES}/nr_hugepages", count)
+    guest.write(f"{HUGEPAGES}/nr_hugepages", 0)
 
 
 @pytest.mark.parametrize(("release", "pages"), [("19.10", 0), ("24.01", 384)])
@@ -112,6 +113,8 @@ def test_sixteen_drives(guest, hugepages, drives, linux, start_target, release, 
     folder = copy_example(guest, release, [drives.bind(index) for index in EXAMPLE_DRIVES])
     target = start_target(cpumask="0x3")
     guest.run(f"scripts/rpc.py -s {target.socket_path} < {folder}/{release}/target.rpc")
+    if pages:
+        assert int(guest.read(f"{HUGEPAGES}/free_hugepages")) < pages
 
     load_and_verify(guest, drives, folder / release, "../verify.fio", engine_environment(guest))
     connect_linux(guest, linux, folder / "linux")
