@@ -5,7 +5,6 @@
 #include "drive/drive.h"
 #include "nvme/nvme.h"
 
-#include <stdio.h>
 #include <unistd.h>
 
 #define ARENA_SIZE (8 * KW_MIB)
@@ -36,6 +35,8 @@ static inline int start_host(void **state)
 {
 	struct kw_error err;
 
+	/* A failed test leaves the drive attached, so nothing after it would mean anything. */
+	setenv("CMOCKA_TEST_ABORT", "1", 1);
 	if (kw_reactors_start(&(struct kw_reactor_options){0}, &err) < 0)
 		return -1;
 	arena = kw_dma_alloc(ARENA_SIZE, KW_ANY_NODE, &err);
@@ -171,15 +172,3 @@ static inline void round_trip(uint8_t *buffer, size_t length)
 	assert_int_equal(run_order(nvme_cmd_read, 0, length / ns.block_size, buffer), 0);
 	assert_true(memcmp(buffer, drive_disk(), length) == 0);
 }
-
-/* A failed test leaves the drive attached, so that nothing after it would mean anything. */
-static inline int leave_drive(void **state)
-{
-	if (drive_observe().is_open) {
-		fputs("The test ended with the drive still open\n", stderr);
-		abort();
-	}
-	return leave_reactor(state);
-}
-
-#define drive_test(test) cmocka_unit_test_setup_teardown(test, embed_reactor, leave_drive)

@@ -232,14 +232,14 @@ static void a_bdev_splits_at_the_limit_and_at_boundaries(void **state)
 int main(int argc, char **argv)
 {
 	const struct CMUnitTest tests[] = {
-		drive_test(scattered_buffers_arrive_by_prps),
-		drive_test(scattered_buffers_arrive_with_large_pages),
-		drive_test(scattered_buffers_arrive_by_sgls),
-		drive_test(transfers_at_the_edges_are_not_copied),
-		drive_test(memory_added_later_is_not_copied),
-		drive_test(a_buffer_may_span_two_regions),
-		drive_test(more_bounced_requests_than_buffers_all_end),
-		drive_test(a_bdev_splits_at_the_limit_and_at_boundaries),
+		embedded_test(scattered_buffers_arrive_by_prps),
+		embedded_test(scattered_buffers_arrive_with_large_pages),
+		embedded_test(scattered_buffers_arrive_by_sgls),
+		embedded_test(transfers_at_the_edges_are_not_copied),
+		embedded_test(memory_added_later_is_not_copied),
+		embedded_test(a_buffer_may_span_two_regions),
+		embedded_test(more_bounced_requests_than_buffers_all_end),
+		embedded_test(a_bdev_splits_at_the_limit_and_at_boundaries),
 	};
 
 	cmocka_set_test_filter(argv[1]);

@@ -197,18 +197,18 @@ static void a_slow_shutdown_is_waited_for(void **state)
 int main(int argc, char **argv)
 {
 	const struct CMUnitTest tests[] = {
-		drive_test(doorbells_follow_the_stride),
-		drive_test(a_tiny_queue_wraps_many_times),
-		drive_test(a_batch_writes_each_doorbell_once),
-		drive_test(shadow_doorbells_spare_a_drive_that_polls),
-		drive_test(shadow_doorbells_wake_a_drive_that_sleeps),
-		drive_test(shadow_doorbells_stay_inside_their_page),
-		drive_test(one_queue_too_many_is_refused_with_the_reason),
-		drive_test(a_queue_may_close_while_it_is_being_created),
-		drive_test(an_idle_queue_lets_its_reactor_sleep),
-		drive_test(a_drive_left_enabled_is_reset_first),
-		drive_test(detaching_deletes_the_queues_and_shuts_down),
-		drive_test(a_slow_shutdown_is_waited_for),
+		embedded_test(doorbells_follow_the_stride),
+		embedded_test(a_tiny_queue_wraps_many_times),
+		embedded_test(a_batch_writes_each_doorbell_once),
+		embedded_test(shadow_doorbells_spare_a_drive_that_polls),
+		embedded_test(shadow_doorbells_wake_a_drive_that_sleeps),
+		embedded_test(shadow_doorbells_stay_inside_their_page),
+		embedded_test(one_queue_too_many_is_refused_with_the_reason),
+		embedded_test(a_queue_may_close_while_it_is_being_created),
+		embedded_test(an_idle_queue_lets_its_reactor_sleep),
+		embedded_test(a_drive_left_enabled_is_reset_first),
+		embedded_test(detaching_deletes_the_queues_and_shuts_down),
+		embedded_test(a_slow_shutdown_is_waited_for),
 	};
 
 	cmocka_set_test_filter(argv[1]);

@@ -277,8 +277,7 @@ void drive_recall(void)
 struct drive_state drive_observe(void)
 {
 	pthread_mutex_lock(&lock);
-	if (is_plugged)
-		step();
+	step();
 
 	struct drive_state state = drive.seen;
 
