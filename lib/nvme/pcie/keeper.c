@@ -62,7 +62,8 @@ static void give(struct kw_pcie_link *link)
 {
 	struct kw_pcie_drive *drive = link->drive;
 
-	if (link->qid != 0 && link->session.epoch != drive->ctrlr->epoch) {
+	/* A failed admin link is retired, and the controller stopped, before the epoch changes. */
+	if (link->qid != 0 && (!drive->admin || link->session.epoch != drive->ctrlr->epoch)) {
 		refuse(link);
 		return;
 	}
