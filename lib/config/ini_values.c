@@ -63,11 +63,13 @@ static int put_bool(json_t *object, const char *name, const char *text, struct k
 	return kw_fail(err, -EINVAL, "'%.64s' is neither Yes nor No", text);
 }
 
-static int put_transport_id(json_t *params, const char *text, struct kw_error *err)
+static int put_transport_id(json_t *call, const char *text, struct kw_error *err)
 {
+	json_t *params = json_object_get(call, "params");
 	struct kw_transport_id id;
 
-	if (kw_transport_id_parse(&id, text, err) != 0)
+	if (kw_transport_id_parse(&id, text, err) != 0 ||
+	    put(call, "may_be_absent", json_boolean(strcasecmp(id.trtype, "PCIe") == 0), err) != 0)
 		return -1;
 
 	/* The method refuses by name those that it does not take. */
@@ -130,7 +132,7 @@ int kw_ini_store(json_t *call, const struct kw_ini_field *field, const char *tex
 	case KW_INI_BOOL:
 		return put_bool(params, field->param, text, err);
 	case KW_INI_TRANSPORT_ID:
-		return put_transport_id(params, text, err);
+		return put_transport_id(call, text, err);
 	case KW_INI_PRCHK:
 		return put_prchk(params, text, err);
 	case KW_INI_ADDRESS:

@@ -60,7 +60,10 @@ static int report(const struct plan *plan, json_t *call, struct kw_error *err)
 {
 	kw_error_prefix(err, "%s: line %lld: %.100s", plan->path, line_to_blame(call, err->message),
 			text_of(call, "method"));
-	if (!plan->options.ignore_errors)
+	bool is_absent =
+		err->code == -ENODEV && json_is_true(json_object_get(call, "may_be_absent"));
+
+	if (!plan->options.ignore_errors && !is_absent)
 		return -1;
 	kw_log(KW_LOG_WARNING, "%s (carrying on without this call)", err->message);
 	return 0;

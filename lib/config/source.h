@@ -35,6 +35,7 @@ static inline int kw_config_no_memory(struct kw_error *err)
  *   subsystem       the one that the file puts the call under
  *   line            where the call begins
  *   lines           optional: the line of each parameter, if the file calls them by other names
+ *   may_be_absent   optional: true if a device that is not there is only logged
  */
 int kw_json_translate(const struct kw_source *source, json_t *calls, struct kw_error *err);
 int kw_ini_translate(const struct kw_source *source, json_t *calls, struct kw_error *err);

@@ -260,6 +260,19 @@ def test_only_listed_subsystems_can_be_saved(target):
     assert error.value.code == -32602
 
 
+def test_a_missing_drive_is_only_logged_in_an_ini_file(start_target, tmp_path):
+    text = """
+        [Nvme]
+          TransportID "trtype:pcie traddr:ffff:ff:1f.7" Nvme0
+        [Null]
+          Dev Small 1
+    """
+    target = start_target("-c", write(tmp_path, text))
+
+    assert disks(target) == {"Small": (2048, 512)}
+    assert "there is no PCI device at ffff:ff:1f.7" in target.log()
+
+
 @pytest.mark.sanitize
 def test_every_ini_section_is_translated(start_target, tmp_path):
     port, namespace_id = free_port(), str(uuid.uuid4())
