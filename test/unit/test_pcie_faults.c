@@ -1,6 +1,8 @@
 /* The PCIe driver with a drive that fails, stalls or leaves. */
 #include "drive_user.h"
 
+#include <fcntl.h>
+
 #define STUCK 3
 
 static struct order orders[STUCK];
@@ -176,6 +178,45 @@ static void a_fatal_status_leads_to_a_reset(void **state)
 	detach_and_discard();
 }
 
+/* A full pipe holds the service reactor in its log line, before it ends the epoch. */
+static void a_queue_opened_as_the_controller_stops_waits_for_it(void **state)
+{
+	static char filling[KW_PAGE_SIZE];
+	int saved_stderr = dup(STDERR_FILENO);
+	struct kw_error err;
+	int ends[2];
+
+	plug_and_attach((struct drive_model){.shadow = SHADOW_SLEEPS});
+	if (saved_stderr < 0)
+		abort();
+	assert_int_equal(pipe(ends), 0);
+	assert_int_equal(fcntl(ends[1], F_SETPIPE_SZ, (int)sizeof(filling)), sizeof(filling));
+	assert_int_equal(write(ends[1], filling, sizeof(filling)), sizeof(filling));
+	dup2(ends[1], STDERR_FILENO);
+	drive_set_faults((struct drive_faults){.fatal = true});
+
+	uint64_t end_ticks = kw_ticks() + kw_ticks_from_ms(PATIENCE_MS);
+
+	while (drive_observe().io_queues > 0 && kw_ticks() < end_ticks)
+		usleep(1000);
+
+	struct kw_nvme_queue *late = kw_nvme_queue_open(ctrlr, &err);
+
+	/* Nothing shows when the keeper has answered. Too short a wait only misses the race. */
+	end_ticks = kw_ticks() + kw_ticks_from_ms(50);
+	await(kw_ticks() > end_ticks);
+	dup2(saved_stderr, STDERR_FILENO);
+	assert_int_equal(read(ends[0], filling, sizeof(filling)), sizeof(filling));
+	assert_non_null(late);
+	await(kw_nvme_queue_is_connected(late));
+	close_queue(late);
+	round_trip(arena, KW_PAGE_SIZE);
+	detach_and_discard();
+	close(saved_stderr);
+	close(ends[0]);
+	close(ends[1]);
+}
+
 static void closing_a_queue_takes_its_buffers_from_the_drive(void **state)
 {
 	plug_and_attach((struct drive_model){0});
@@ -270,6 +311,7 @@ int main(int argc, char **argv)
 		embedded_test(commands_that_always_stick_fail_in_the_end),
 		embedded_test(a_drive_that_nothing_resets_loses_its_dma_before_io_fails),
 		embedded_test(a_fatal_status_leads_to_a_reset),
+		embedded_test(a_queue_opened_as_the_controller_stops_waits_for_it),
 		embedded_test(closing_a_queue_takes_its_buffers_from_the_drive),
 		embedded_test(registers_that_read_as_ones_fail_io),
 		embedded_test(registers_that_fault_fail_io),
