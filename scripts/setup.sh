@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# usage: scripts/setup.sh [--test]
+# usage: scripts/setup.sh [--bench] [--test]
 #
 # Installs the Debian packages that are missing, as root or through sudo, and makes an optimised
 # build in build/. With --test it also installs what the tests need, and warnings become errors.
+# With --bench it also installs what scripts/bench.py needs.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -13,6 +14,7 @@ packages=(
 	libibverbs-dev librdmacm-dev liburing-dev uuid-dev
 	dpkg-dev fio
 )
+bench_packages=(python3-matplotlib)
 test_packages=(
 	libcmocka-dev python3-venv
 	busybox-static e2fsprogs ibverbs-providers iproute2 kmod nvme-cli qemu-system-x86 xz-utils
@@ -23,6 +25,7 @@ for_tests=false
 for argument; do
 	case $argument in
 	-h | --help) usage && exit ;;
+	--bench) packages+=("${bench_packages[@]}") ;;
 	--test) for_tests=true ;;
 	*) usage_error "unknown argument $argument" ;;
 	esac
