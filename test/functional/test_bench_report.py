@@ -99,13 +99,13 @@ def rebuild(*arguments, python_options=()):
 
 def test_report_shows_every_kind_of_case(tmp_path):
     page = Page(every_kind(), tmp_path)
-    order = ["Summary", "Keelway / SPDK: 8 better, 0 level, 1 worse", "Not run", "Hardware"]
+    order = ["Summary", "Keelway / SPDK: 5 better, 0 level, 1 worse", "Not run", "Hardware"]
     assert [text for text in page.texts if text in order] == order
     for text in ("1,750", "1.75×", "1.57 to 2.10", "too few cores", "no invented drive"):
         assert text in page.texts
     assert {"Invented processor", "Every figure is invented."} <= set(page.texts)
     summary, bars, _, tail, sweep = page.charts
-    assert {"1.75×", "0.80×", "Lower is better"} <= set(summary)
+    assert {"1.75×", "0.80×", "At the knee: 16 deep", "Lower is better"} <= set(summary)
     assert {"Fast", "1,750", "Keelway", "SPDK"} <= set(bars)
     assert {"p99.999", "Latency (µs), log scale"} <= set(tail)
     assert {"knee", "ceiling, 200 µs"} <= set(sweep)

@@ -15,6 +15,7 @@ from .report_data import (
     METRICS,
     Json,
     Ratio,
+    factor,
     headline_ratios,
     measured_points,
     median_of,
@@ -23,9 +24,11 @@ from .report_data import (
     plain,
     ratios_of,
     sides_of,
+    summary_ratios,
 )
 
 FORMAT = 1
+MOST_COLUMNS = 8  # With more, latencies get a table of their own.
 EMULATED = (
     '<p class="notice"><strong>Emulated run.</strong> These figures come from an emulated machine. '
     "They show that each set-up works, not how fast it is on real hardware.</p>"
@@ -67,7 +70,7 @@ def write_ratio_chart(results: Json, path: Path) -> None:
         ratios = [
             ratio
             for case in results["cases"]
-            for ratio in headline_ratios(case)
+            for ratio in summary_ratios(case)
             if ratio.of.startswith("Keelway") and ratio.to.startswith("SPDK")
         ]
         caption = "Keelway / SPDK: median of paired ratios, with its spread (IOPS unless named)"
@@ -151,7 +154,7 @@ def _summary(results: Json) -> Iterator[str]:
     yield "<h2>Summary</h2>"
     left_out = ' <a href="#not-run">See what was not run.</a>' if _omissions(results) else ""
     yield f"<p>Cases run: {len(ran)} of {len(cases)}.{left_out}</p>"
-    ratios = [ratio for case in cases for ratio in headline_ratios(case)]
+    ratios = [ratio for case in cases for ratio in summary_ratios(case)]
     for sides in dict.fromkeys(ratio.sides for ratio in ratios):
         group = [ratio for ratio in ratios if ratio.sides == sides]
         counts = Counter(ratio.verdict for ratio in group)
@@ -219,23 +222,29 @@ def _case(case: Json) -> Iterator[str]:
         else:
             yield f"<p>There is no knee: no point kept {limit}.</p>"
     yield _figure(_charts().case_chart(case), f"Chart of {case['title']}; its table follows")
-    yield from _medians_table(measured_points(case))
     headline = headline_ratios(case)
     yield from _ratio_table(headline)
+    yield from _medians_tables(measured_points(case))
     if others := [ratio for ratio in ratios_of(case) if ratio not in headline]:
         yield "<details><summary>Ratios of the other measures</summary>"
         yield from _ratio_table(others)
         yield "</details>"
     for point in case["points"]:
         if remark := point.get("not_run") or point.get("note"):
-            label = _text(point["label"]) + (" was not run" if point.get("not_run") else "")
+            label = _text(point["label"]) + (", not run" if point.get("not_run") else "")
             yield f'<p class="muted"><strong>{label}:</strong> {_text(remark)}</p>'
 
 
-def _medians_table(points: list[Json]) -> Iterator[str]:
+def _medians_tables(points: list[Json]) -> Iterator[str]:
     sides = sides_of(points)
     known = dict.fromkeys([*METRICS, *(key for side in sides for key in side.get("median") or {})])
     keys = [key for key in known if any(median_of(side, key) is not None for side in sides)]
+    latencies = [key for key in keys if key.endswith("_us")] if len(keys) > MOST_COLUMNS else []
+    yield from _medians_table(points, [key for key in keys if key not in latencies])
+    yield from _medians_table(points, latencies)
+
+
+def _medians_table(points: list[Json], keys: list[str]) -> Iterator[str]:
     if not keys:
         return
     yield '<div class="table"><table>'
@@ -259,7 +268,11 @@ def _ratio_table(ratios: list[Ratio]) -> Iterator[str]:
         rows = [
             _cells(
                 [ratio.sides, metric(ratio.key).name],
-                [f"{ratio.median:.2f}×", f"{ratio.low:.2f} to {ratio.high:.2f}", str(ratio.pairs)],
+                [
+                    f"{factor(ratio.median)}×",
+                    f"{factor(ratio.low)} to {factor(ratio.high)}",
+                    str(ratio.pairs),
+                ],
             )
             + f'<td class="number {ratio.verdict}">{ratio.verdict}</td>'
             for ratio in group

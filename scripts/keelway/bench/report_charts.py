@@ -17,6 +17,7 @@ from .report_data import (
     PERCENTILES,
     Json,
     Ratio,
+    factor,
     measured_points,
     median_of,
     metric,
@@ -176,7 +177,7 @@ def _draw_ratio(axes: Axes, row: int, ratio: Ratio) -> None:
     axes.plot([ratio.low, ratio.high], [row, row], color=colour, linewidth=3, alpha=0.4)
     axes.plot([ratio.median], [row], "o", color=colour, markersize=6)
     beside = axes.get_yaxis_transform()
-    text = f"{ratio.median:.2f}×"
+    text = f"{factor(ratio.median)}×"
     axes.text(1.02, row, text, transform=beside, va="center", color=colour, weight="bold")
 
 
@@ -191,7 +192,7 @@ def _draw_bars(figure: Figure, case: Json) -> None:
         values = [(side, median_of(side, key)) for side in sides_of([point])]
         group = [(side, value) for side, value in values if value is not None]
         if group:
-            ticks[row + (len(group) - 1) / 2] = _fit(point["label"], 34, lines=2)
+            ticks[row + (len(group) - 1) / 2] = _fit(point["label"], 40, lines=2)
             bars += [(row + index, side, value) for index, (side, value) in enumerate(group)]
             row += len(group) + 0.7
     if len(bars) < 2:
@@ -211,7 +212,8 @@ def _draw_bars(figure: Figure, case: Json) -> None:
     axes.set_ylim(row - 0.9, -0.8)
     axes.margins(x=0.14)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_number(value)))
-    axes.set_xlabel(f"{metric(key).heading}: median, with a line over the range of the runs")
+    ranges = ": median, with a line over the range of the runs" if axes.lines else ""
+    axes.set_xlabel(metric(key).heading + ranges)
     axes.grid(axis="x")
     _legend(axes, names)
 
@@ -263,6 +265,8 @@ def _draw_curve(figure: Figure, case: Json) -> None:
         _draw_series(bottom, points, tail, key, knee)
         _draw_ceiling(bottom, knee["ceiling_us"])
         _log_latency_axis(bottom, metric(tail).heading)
+    if len(xs) < len(points):
+        top.set_title("Pale marks are other ways to reach the same load", color=MUTED)
     _label_x_axis(bottom, xs, _fit(case.get("x_label") or "", 70))
     _legend(top, _side_names(points))
 
@@ -284,9 +288,8 @@ def _draw_series(axes: Axes, points: list[Json], key: str, rank: str, knee: Json
                 axes.plot([x], [value], alpha=0.4, **_look(index))
             if knee and index == 0 and label == knee.get("label"):
                 axes.plot([x], [value], "o", markersize=14, fillstyle="none", color=INK)
-                axes.annotate(
-                    "knee", (x, value), xytext=(-8, 9), textcoords="offset points", ha="right"
-                )
+                axes.axvline(x, color=INK, linestyle=":", linewidth=1)
+                axes.text(x, 0.03, " knee", transform=axes.get_xaxis_transform())
 
 
 def _draw_ceiling(axes: Axes, ceiling_us: float) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Json = dict[str, Any]
@@ -53,6 +53,10 @@ def number(value: float) -> str:
     if abs(value) >= 100 or value == 0 or not math.isfinite(value):
         return f"{value:,.0f}"
     return f"{value:.{2 - math.floor(math.log10(abs(value)))}f}"
+
+
+def factor(value: float) -> str:
+    return f"{value:.3f}" if value < 0.1 else f"{value:.2f}"
 
 
 def short_number(value: float) -> str:
@@ -125,3 +129,11 @@ def headline_ratios(case: Json) -> list[Ratio]:
         keys |= {"mean_us", "p99_us"}
     ratios = ratios_of(case)
     return [ratio for ratio in ratios if ratio.key in keys] or ratios
+
+
+def summary_ratios(case: Json) -> list[Ratio]:
+    """A sweep is represented by its knee, or its many points would swamp the other cases."""
+    ratios = headline_ratios(case)
+    knee = (case.get("knee") or {}).get("label")
+    at_knee = [ratio for ratio in ratios if knee and ratio.point == plain(knee)]
+    return [replace(ratio, point=f"At the knee: {ratio.point}") for ratio in at_knee] or ratios
