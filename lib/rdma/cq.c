@@ -51,7 +51,7 @@ static void on_notification(struct kw_watch *watch, uint32_t events)
 	void *context;
 
 	if (ibv_get_cq_event(cq->channel, &notified, &context) == 0) {
-		ibv_ack_cq_events(notified, 1);
+		cq->unacknowledged++;
 		cq->armed = false;
 	} else if (errno != EAGAIN && errno != EINTR) {
 		/* The device has been taken away, and the descriptor would stay ready for ever. */
@@ -134,6 +134,7 @@ void kw_rdma_cq_unreserve(struct kw_rdma_cq *cq, uint32_t entries)
 
 void kw_rdma_cq_destroy(struct kw_rdma_cq *cq)
 {
+	ibv_ack_cq_events(cq->cq, cq->unacknowledged);
 	ibv_destroy_cq(cq->cq);
 	ibv_destroy_comp_channel(cq->channel);
 }

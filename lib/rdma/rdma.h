@@ -116,6 +116,8 @@ struct kw_rdma_cq {
 	uint32_t most;	   /* That it grows to: the device's limit, unless its owner lowers it. */
 	_Atomic uint32_t size;
 	bool armed;
+	/* Wake-ups. Acknowledging takes a mutex, and only destruction needs it done. */
+	unsigned int unacknowledged;
 	struct kw_poller poller;
 	struct kw_watch watch;
 	struct kw_rdma_cq_stats stats;
