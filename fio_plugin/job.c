@@ -246,12 +246,12 @@ static void free_job(struct kw_job *job)
 
 struct kw_job *kw_job_create(const struct kw_job_options *options)
 {
-	struct kw_job *job = calloc(1, sizeof(*job));
+	struct kw_job *job = kw_lines_alloc(sizeof(*job));
 
 	if (!job)
 		return NULL;
 	job->disks = calloc(options->disk_count, sizeof(*job->disks));
-	job->requests = calloc(options->depth, sizeof(*job->requests));
+	job->requests = kw_lines_alloc(options->depth * sizeof(*job->requests));
 	if (!job->disks || !job->requests) {
 		free_job(job);
 		return NULL;

@@ -298,10 +298,10 @@ int perf_stream_init(struct perf_stream *stream, uint64_t seed, struct kw_error 
 		.unit_size = options->io_size,
 	};
 
-	stream->queues = calloc(options->queue_count, sizeof(*stream->queues));
-	stream->ios = calloc(options->depth, sizeof(*stream->ios));
-	stream->commands =
-		calloc((size_t)options->depth * stream->commands_per_io, sizeof(*stream->commands));
+	stream->queues = kw_lines_alloc(options->queue_count * sizeof(*stream->queues));
+	stream->ios = kw_lines_alloc(options->depth * sizeof(*stream->ios));
+	stream->commands = kw_lines_alloc((size_t)options->depth * stream->commands_per_io *
+					  sizeof(*stream->commands));
 	stream->buffers = kw_dma_alloc(buffers_size(options), kw_cpu_node(stream->cpu), err);
 	if (!stream->buffers) {
 		kw_error_prefix(err, "-q %u -o %u", options->depth, options->io_size);

@@ -23,9 +23,7 @@ static void free_channel(struct kw_channel *channel)
 
 static struct kw_channel *allocate_channel(struct kw_bdev *bdev, struct kw_error *err)
 {
-	/* Whole cache lines, because another reactor's channel may be next to it. */
-	struct kw_channel *channel =
-		aligned_alloc(KW_CACHE_LINE, kw_round_up(sizeof(*channel), KW_CACHE_LINE));
+	struct kw_channel *channel = kw_lines_alloc(sizeof(*channel));
 
 	if (!channel)
 		return NULL;

@@ -63,7 +63,7 @@ static struct progress *progress_of(struct kw_io *io)
 
 static struct piece_pool *create_pool(struct kw_error *err)
 {
-	struct piece_pool *pool = calloc(1, sizeof(*pool));
+	struct piece_pool *pool = kw_lines_alloc(sizeof(*pool));
 
 	if (!pool)
 		return NULL;
@@ -89,7 +89,7 @@ bool kw_split_is_needed(const struct kw_bdev_limits *limits)
 
 struct kw_splitter *kw_splitter_create(const struct kw_bdev *bdev, struct kw_error *err)
 {
-	struct kw_splitter *splitter = calloc(1, sizeof(*splitter));
+	struct kw_splitter *splitter = kw_lines_alloc(sizeof(*splitter));
 	void *bounce = aligned_alloc(KW_MAX(bdev->limits.buffer_alignment, KW_CACHE_LINE),
 				     bdev->info.block_size);
 

@@ -324,8 +324,8 @@ struct kw_nvme_queue *kw_nvme_queue_create(struct kw_nvme_ctrlr *ctrlr, bool is_
 	queue->timer.expired = tick;
 	TAILQ_INIT(&queue->parked);
 	TAILQ_INIT(&queue->delayed);
-	queue->slots = calloc(capacity, sizeof(*queue->slots));
-	queue->free_slots = calloc(capacity, sizeof(*queue->free_slots));
+	queue->slots = kw_lines_alloc(capacity * sizeof(*queue->slots));
+	queue->free_slots = kw_lines_alloc(capacity * sizeof(*queue->free_slots));
 	if (!queue->slots || !queue->free_slots) {
 		kw_nvme_queue_destroy(queue);
 		return NULL;

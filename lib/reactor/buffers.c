@@ -214,7 +214,7 @@ struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw
 		buffers += count_in_class(count, index);
 		bytes += (size_t)count_in_class(count, index) * class_limits[index].size;
 	}
-	struct kw_buffer_pool *pool = calloc(1, sizeof(*pool) + buffers * sizeof(void *));
+	struct kw_buffer_pool *pool = kw_lines_alloc(sizeof(*pool) + buffers * sizeof(void *));
 
 	if (!pool) {
 		kw_error_set(err, -ENOMEM, "no memory for a buffer pool");

@@ -32,6 +32,12 @@ static inline bool kw_is_power_of_two(uint64_t value)
 	return value != 0 && (value & (value - 1)) == 0;
 }
 
+/*
+ * Zeroed memory that shares no cache line with any other, for what a reactor writes during I/O.
+ * Release it with free().
+ */
+void *kw_lines_alloc(size_t size);
+
 /* A statistic with one writer. Any thread may read it, and adding costs no locked instruction. */
 typedef _Atomic uint64_t kw_counter;
 

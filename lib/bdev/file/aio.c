@@ -31,7 +31,7 @@ struct aio_ring {
 
 static int open_ring(void **result, unsigned int depth)
 {
-	struct aio_ring *ring = calloc(1, sizeof(*ring));
+	struct aio_ring *ring = kw_lines_alloc(sizeof(*ring));
 
 	if (!ring)
 		return -ENOMEM;

@@ -386,7 +386,7 @@ static int open_ring(struct queue *queue, unsigned int depth)
 
 static struct queue *create_queue(const struct kw_file_engine *engine, unsigned int depth, int *fd)
 {
-	struct queue *queue = malloc(sizeof(*queue));
+	struct queue *queue = kw_lines_alloc(sizeof(*queue));
 
 	*fd = -ENOMEM;
 	if (!queue)
@@ -455,7 +455,7 @@ static void put_queue(struct queue *queue)
 
 int kw_file_open_channel(struct kw_bdev_channel *public, struct kw_error *err)
 {
-	struct file_channel *channel = calloc(1, sizeof(*channel));
+	struct file_channel *channel = kw_lines_alloc(sizeof(*channel));
 
 	if (!channel)
 		return kw_fail(err, -ENOMEM, "no memory for a channel to bdev '%s'",

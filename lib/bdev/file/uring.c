@@ -21,7 +21,7 @@ static void close_ring(void *ring)
 /* No flags: with those that defer the kernel's work, reaping would take a system call. */
 static int open_ring(void **result, unsigned int depth)
 {
-	struct io_uring *ring = calloc(1, sizeof(*ring));
+	struct io_uring *ring = kw_lines_alloc(sizeof(*ring));
 
 	if (!ring)
 		return -ENOMEM;

@@ -65,7 +65,7 @@ static struct kw_lane *find_or_open_lane(struct kw_path *path, struct kw_error *
 		if (lane->reactor_id == reactor_id)
 			return lane;
 	}
-	lane = calloc(1, sizeof(*lane));
+	lane = kw_lines_alloc(sizeof(*lane));
 	if (!lane) {
 		kw_error_set(err, -ENOMEM, "no memory for an I/O queue");
 		return NULL;

@@ -101,7 +101,7 @@ static void connect_link(struct kw_nvme_queue *queue)
 	size_t slot_size = sizeof(*link->transfers) + sizeof(*link->aborts);
 
 	if (error == 0)
-		link = calloc(1, sizeof(*link) + queue->capacity * slot_size);
+		link = kw_lines_alloc(sizeof(*link) + queue->capacity * slot_size);
 	if (!link) {
 		kw_nvme_queue_fail(queue, KW_ENDED_BY_US, "cannot make a queue: %s",
 				   kw_strerror(error ? error : ENOMEM));
@@ -146,7 +146,7 @@ static void abort_command(struct kw_nvme_queue *queue, const struct kw_nvme_slot
 
 static struct kw_nvme_queue *create(uint16_t capacity)
 {
-	struct pcie_queue *queue = calloc(1, sizeof(*queue));
+	struct pcie_queue *queue = kw_lines_alloc(sizeof(*queue));
 
 	return queue ? &queue->queue : NULL;
 }

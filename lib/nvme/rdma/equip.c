@@ -48,7 +48,7 @@ static int choose_sizes(struct kw_host_link *link, struct kw_error *err)
 
 static struct kw_host_lane *create_lane(const struct kw_host_link *link, struct kw_error *err)
 {
-	struct kw_host_lane *lane = calloc(1, sizeof(*lane));
+	struct kw_host_lane *lane = kw_lines_alloc(sizeof(*lane));
 	uint32_t size =
 		KW_MIN(KW_MAX(link->qid ? FIRST_CQ_SIZE : FIRST_CQ_SIZE / 4, cq_entries(link)),
 		       cq_limit(link));
@@ -103,8 +103,8 @@ static int allocate(struct kw_host_link *link, struct kw_error *err)
 	size_t bounce_size =
 		link->qid ? KW_MAX(link->session.max_transfer, IO_BOUNCE_MIN) : ADMIN_BOUNCE_SIZE;
 
-	link->transfers = calloc(link->receive_count, sizeof(*link->transfers));
-	link->receives = calloc(link->receive_count, sizeof(*link->receives));
+	link->transfers = kw_lines_alloc(link->receive_count * sizeof(*link->transfers));
+	link->receives = kw_lines_alloc(link->receive_count * sizeof(*link->receives));
 	if (!link->transfers || !link->receives)
 		return kw_fail(err, -ENOMEM, "no memory for %u commands", link->depth);
 	link->memory_size = bounce_size + link->receive_count * (sizeof(struct kw_nvme_cmd) +

@@ -84,7 +84,7 @@ static void dead(struct kw_task *task)
 
 static void connect_link(struct kw_nvme_queue *queue)
 {
-	struct kw_host_link *link = malloc(sizeof(*link));
+	struct kw_host_link *link = kw_lines_alloc(sizeof(*link));
 
 	if (!link) {
 		kw_nvme_queue_fail(queue, KW_ENDED_BY_US, "no memory for a connection");
@@ -131,7 +131,7 @@ static void submit(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot)
 
 static struct kw_nvme_queue *create(uint16_t capacity)
 {
-	struct rdma_queue *queue = calloc(1, sizeof(*queue));
+	struct rdma_queue *queue = kw_lines_alloc(sizeof(*queue));
 
 	return queue ? &queue->queue : NULL;
 }

@@ -110,8 +110,7 @@ static void copy_address(union kw_address *to, const struct sockaddr *from)
 static struct kw_rdma_connection *allocate(struct kw_rdma_transport *transport,
 					   struct rdma_cm_id *id)
 {
-	struct kw_rdma_connection *connection =
-		aligned_alloc(KW_CACHE_LINE, kw_round_up(sizeof(*connection), KW_CACHE_LINE));
+	struct kw_rdma_connection *connection = kw_lines_alloc(sizeof(*connection));
 
 	if (!connection)
 		return NULL;

@@ -117,7 +117,7 @@ int kw_ring_create(struct kw_receive_ring *ring, struct kw_lane *lane, uint32_t 
 		.size = size,
 		.returned_end = &ring->returned,
 		.post.run = post_deferred,
-		.receives = calloc(size, sizeof(*ring->receives)),
+		.receives = kw_lines_alloc(size * sizeof(*ring->receives)),
 		.memory_size = size * (stride + sizeof(struct kw_nvme_cmd)),
 	};
 	kw_error_set(err, -ENOMEM, "no memory for %u receives", size);
