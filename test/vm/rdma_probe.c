@@ -8,7 +8,9 @@
  *   memory=BYTES   Fills the start of the memory that the target may read and write.
  *   show=LENGTH    Prints "memory BYTES" from there.
  *   send=BYTES     Sends a capsule. A keyed SGL with the key 0 is pointed at the memory.
+ *   deliver=BYTES  Sends one likewise, and waits until the target's device has it.
  *   receive        Prints "response BYTES"; or "closed", which is the end.
+ *   pause          Prints "hanging", and goes on at SIGUSR1.
  *   hang           Prints "hanging", and waits to be killed.
  *
  * Receives are posted only by `receive`, so without that step the target cannot answer.
@@ -19,6 +21,7 @@
 #include <err.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,7 +127,7 @@ static bool connect_with(const char *private_data)
 	return accepted;
 }
 
-static void send_capsule(const char *text)
+static void send_capsule(const char *text, int flags)
 {
 	static unsigned int sent;
 
@@ -138,8 +141,28 @@ static void send_capsule(const char *text)
 		sgl->address = (uintptr_t)registered.memory;
 		sgl->key = region->rkey;
 	}
-	if (rdma_post_send(id, NULL, capsule, length, region, 0) != 0)
+	if (rdma_post_send(id, NULL, capsule, length, region, flags) != 0)
 		err(1, "rdma_post_send");
+}
+
+static void deliver_capsule(const char *text)
+{
+	struct ibv_wc completion;
+
+	send_capsule(text, IBV_SEND_SIGNALED);
+	if (rdma_get_send_comp(id, &completion) != 1 || completion.status != IBV_WC_SUCCESS)
+		errx(1, "a capsule was not delivered");
+}
+
+static void wait_for_signal(void)
+{
+	sigset_t signals;
+
+	sigemptyset(&signals);
+	sigaddset(&signals, SIGUSR1);
+	pthread_sigmask(SIG_BLOCK, &signals, NULL);
+	printf("hanging\n");
+	sigwait(&signals, &(int){0});
 }
 
 static bool receive(void)
@@ -173,7 +196,11 @@ static bool take_step(char *step)
 	} else if (step && strcmp(name, "show") == 0) {
 		print_hex("memory", registered.memory, strtoul(step, NULL, 10) % KW_MIB);
 	} else if (step && strcmp(name, "send") == 0) {
-		send_capsule(step);
+		send_capsule(step, 0);
+	} else if (step && strcmp(name, "deliver") == 0) {
+		deliver_capsule(step);
+	} else if (strcmp(name, "pause") == 0) {
+		wait_for_signal();
 	} else {
 		errx(2, "there is no step '%s'", name);
 	}

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 import struct
 from dataclasses import replace
 
@@ -204,6 +205,34 @@ def test_work_requests_share_doorbells_unless_told_not_to(guest, target, batchin
     assert grown["total_recv_wrs"] == 16 + 11
     assert grown["recv_doorbell_updates"] == (1 if batching else 16) + 11
     assert len(json.loads(guest.run("rdma -j resource show srq"))) == 1
+
+
+def test_the_commands_of_one_pass_ring_each_doorbell_once(guest, target):
+    export = serve(target, max_srq_depth=64)
+    (read,) = send(nvme.read(0, 4 * KIB))
+    reads = [read.replace("send=", "deliver=")] * 12
+    queue = io_queue(guest, export, controller(guest, export), "pause", *reads, "hang")
+    before = device_stats(target)["rxe0"]
+
+    def grown(name):
+        return device_stats(target)["rxe0"][name] - before[name]
+
+    def is_stopped():
+        tasks = f"/proc/{target.pid}/task"
+        return all(") T " in guest.read(f"{tasks}/{each}/stat") for each in guest.listdir(tasks))
+
+    # The device takes the commands meanwhile, so the target finds them all when it goes on.
+    target.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(is_stopped, what="the target to stop")
+        queue.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: queue.process.output.count("hanging") == 2, what="the commands")
+    finally:
+        target.process.send_signal(signal.SIGCONT)
+
+    wait_until(lambda: grown("total_send_wrs") == 24, what="a WRITE and a response for each")
+    assert grown("send_doorbell_updates") == 1
+    assert (grown("total_recv_wrs"), grown("recv_doorbell_updates")) == (12, 1)
 
 
 def test_too_low_a_memlock_limit_is_named(guest, start_target):
