@@ -50,7 +50,7 @@ class Export:
 class Target:
     """Get one from the `start_target` or `target` fixture, which also checks how it ends."""
 
-    def __init__(self, *args, cpumask="0x1", **popen_options):
+    def __init__(self, *args, cpumask="0x1", launcher=(), **popen_options):
         # Not under tmp_path, which can be longer than a socket's path may be.
         self._directory = Path(tempfile.mkdtemp(prefix="keelway-"))
         if "user" in popen_options:
@@ -63,7 +63,7 @@ class Target:
         command = [BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *map(str, args)]
         with self._log_path.open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(command, **streams | popen_options)
+            self.process = subprocess.Popen([*launcher, *command], **streams | popen_options)
         self.pid = self.process.pid
 
     def wait_ready(self):
