@@ -11,3 +11,4 @@ executable(
   'nvme_perf/stream.c',
   dependencies: keelway_dep,
 )
+executable('loopback_ceiling', 'loopback_ceiling.c')
