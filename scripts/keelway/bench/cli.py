@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="where results.json and report.html go (default: bench-results)",
     )
+    add("--no-report", action="store_true", help="write only the JSON")
     add("--emulated", action="store_true", help="label the results as from an emulated machine")
     add("--list", action="store_true", help="print the cases and their points, and run nothing")
     return parser
@@ -134,7 +135,7 @@ def _bench(arguments: argparse.Namespace, command: str) -> int:
             for case in chosen:
                 print(f"{case.name}: {case.title}", *(p.label for p in case.points), sep="\n  ")
             return 0
-        wants_report = _can_report()
+        wants_report = not arguments.no_report and _can_report()
         arguments.output.mkdir(parents=True, exist_ok=True)
         results = _describe(rig) | {"command": command, "emulated": arguments.emulated}
         runner = Runner(rig, chosen)
