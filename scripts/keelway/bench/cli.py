@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import shlex
-import signal
 import sys
 import time
 from datetime import UTC, datetime
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from keelway.client import Json
 
-from . import cases, hardware
+from . import cases, hardware, interrupts
 from .model import BenchError, NotRunError
 from .processes import run
 from .report import ReportError, require_matplotlib, write_html
@@ -22,7 +21,6 @@ from .runner import UNPAIRED_RUNS, Runner
 from .settings import Settings, read_settings
 
 EXIT_FAILED, EXIT_USAGE, EXIT_INTERRUPTED = 1, 2, 130
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,17 +104,6 @@ def _describe(rig: Rig) -> Json:
     }
 
 
-def _ignore_signals() -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-
-
-def _interrupt(*_: object) -> None:
-    # A second Ctrl-C must not cut the clean-up short.
-    _ignore_signals()
-    raise KeyboardInterrupt
-
-
 def _can_report() -> bool:
     try:
         require_matplotlib()
@@ -145,7 +132,6 @@ def _bench(arguments: argparse.Namespace, command: str) -> int:
         except KeyboardInterrupt:
             rig.notes.add("The run was interrupted, so later points are missing.")
             status = EXIT_INTERRUPTED
-        _ignore_signals()
         results |= {"seconds": round(time.monotonic() - start), "method": _method(rig)}
         results["cases"] = runner.results
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -158,12 +144,9 @@ def _bench(arguments: argparse.Namespace, command: str) -> int:
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    for number in STOP_SIGNALS:
-        signal.signal(number, _interrupt)
+    interrupts.defer()
     try:
         return _bench(arguments, shlex.join(["scripts/bench.py", *argv]))
     except (BenchError, NotRunError, ReportError, OSError) as error:
         print(f"bench.py: {error}", file=sys.stderr)
         return EXIT_USAGE
-    except KeyboardInterrupt:
-        return EXIT_INTERRUPTED

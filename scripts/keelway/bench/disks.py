@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from . import interrupts
 from .model import MIB, BenchError, Load, NotRunError
-from .processes import run
+from .processes import Command, output_of, started
 from .settings import Device
 
 STEADY_WINDOW_S = 300
@@ -46,13 +47,18 @@ def fio_filename(path: Path | str) -> str:
     return str(path).replace(":", "\\:")
 
 
+def _run_long(command: Command, timeout_s: float) -> str:
+    with started(command) as process, interrupts.allowed():
+        return output_of(process, "fio", timeout_s)
+
+
 def precondition(device: Device) -> bool:
     """Two sequential fills, then random writes. Says whether their rate became steady."""
     check_device(device, Load("write"))
     common = ["fio", "--name=precondition", f"--filename={fio_filename(device.path)}"]
     common += ["--ioengine=libaio", "--direct=1", "--iodepth=32", "--allow_file_create=0"]
-    run([*common, "--rw=write", "--bs=128k", "--loops=2"], timeout_s=7 * 86400)
+    _run_long([*common, "--rw=write", "--bs=128k", "--loops=2"], timeout_s=7 * 86400)
     limit = device.precondition_limit
     random = ["--rw=randwrite", "--bs=4k", "--norandommap", "--time_based", f"--runtime={limit}"]
     steady = ["--steadystate=iops:10%", f"--steadystate_duration={min(STEADY_WINDOW_S, limit)}"]
-    return "attained=yes" in run([*common, *random, *steady], timeout_s=limit + 600)
+    return "attained=yes" in _run_long([*common, *random, *steady], timeout_s=limit + 600)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import fio
+from . import fio, interrupts
 from .disks import fio_filename
 from .model import MIB, PERCENTILES, BenchError, Load, Metrics, NotRunError
 from .processes import (
@@ -274,4 +274,5 @@ def execute(host: str, prepared: Sequence[Prepared], seconds: float) -> Metrics:
     with contextlib.ExitStack() as stack:
         running = [(stack.enter_context(started(command)), parse) for command, parse in prepared]
         timeout_s = seconds + COMMAND_TIMEOUT_S
-        return combine([parse(output_of(each, host, timeout_s)) for each, parse in running])
+        with interrupts.allowed():
+            return combine([parse(output_of(each, host, timeout_s)) for each, parse in running])

@@ -21,6 +21,7 @@ from .settings import Host
 Command = Sequence[str | Path]
 COMMAND_TIMEOUT_S = 120
 ERROR_LINES = 4
+SSH_OPTIONS = ("-oBatchMode=yes", "-oConnectTimeout=10")
 SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:{SBIN}"
 
 
@@ -80,9 +81,9 @@ def output_of(
     return output
 
 
-def run(command: Command, text: str | None = None, timeout_s: float = COMMAND_TIMEOUT_S) -> str:
+def run(command: Command, text: str | None = None) -> str:
     with started(command) as process:
-        return output_of(process, Path(command[0]).name, timeout_s, text)
+        return output_of(process, Path(command[0]).name, COMMAND_TIMEOUT_S, text)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Machine:
         if not self.host.ssh:
             return [*self.namespace, *command]
         line = f'PATH="$PATH:{SBIN}"; {shlex.join(map(str, command))}'
-        return [*self.host.ssh_command, "-oBatchMode=yes", *ssh_options, "--", self.host.ssh, line]
+        return [*self.host.ssh_command, *SSH_OPTIONS, *ssh_options, "--", self.host.ssh, line]
 
     def run(self, command: Command, text: str | None = None) -> str:
         return run(self.command(command), text)

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from . import disks, hosts, idle
+from . import disks, hosts, idle, interrupts
 from .model import KIB, BenchError, Load, Metrics, NotRunError, Point, Side
 from .network import Link, veth_pair
 from .processes import Machine
@@ -132,6 +132,7 @@ class Rig:
             hosts.execute("nvme_perf", [([*command, "-d", str(count)], parse)], job.seconds)
 
     def measure(self, point: Point, side: Side, tuned: bool = False) -> Metrics:
+        interrupts.check()
         device = self._prepare_device(point.load) if point.disk == "device" else None
         if not side.target:
             path = (device or self._file()) if side.host == "local" else None
