@@ -21,7 +21,7 @@ class Rig:
         self.settings = settings
         self.notes: set[str] = set()  # What the method should say about this run.
         self._stack = contextlib.ExitStack()
-        self._targets: dict[TargetSpec, tuple[Target, contextlib.ExitStack]] = {}
+        self._targets: dict[TargetSpec, Target] = {}
         self._links: dict[int | None, Link] = {None: Link(settings.address)}
         self._local_file: Path | None = None
         self._preconditioned = False
@@ -51,7 +51,7 @@ class Rig:
     def drop_targets(self, keep_cores: int = 0) -> None:
         with contextlib.ExitStack() as closing:
             for spec in [spec for spec in self._targets if len(spec.cores) != keep_cores]:
-                closing.push(self._targets.pop(spec)[1])
+                closing.push(self._targets.pop(spec).stack)
 
     def _machines_for(self, side: Side) -> list[Machine]:
         if side.host == "local":
@@ -100,10 +100,11 @@ class Rig:
 
     def _target(self, spec: TargetSpec) -> Target:
         if spec not in self._targets:
-            with contextlib.ExitStack() as stack:
-                target = self._start(spec, stack)
-                self._targets[spec] = target, stack.pop_all()
-        return self._targets[spec][0]
+            with contextlib.ExitStack() as on_failure:
+                stack = on_failure.enter_context(contextlib.ExitStack())
+                self._targets[spec] = self._start(spec, stack)
+                on_failure.pop_all()
+        return self._targets[spec]
 
     def _prepare_device(self, load: Load) -> Path:
         device = disks.check_device(self.settings.device, load)
