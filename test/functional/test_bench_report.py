@@ -135,6 +135,14 @@ def test_text_stays_text(tmp_path):
     assert shown in svg_texts(tmp_path / "chart.svg")
 
 
+def test_ratio_from_few_pairs_is_marked(tmp_path):
+    rough = point("Rough", gain=3)
+    rough["ratios"][0]["pairs"] = 1
+    page = Page(results(case("Bars", "compare", [rough, point("Sound")])), tmp_path)
+    assert any("fewer than 9 pairs of runs: 1 of 2" in text for text in page.texts)
+    assert {"3.00× (1 pair)", "2.00×"} <= set(page.charts[0])
+
+
 def test_emulated_run_is_labelled(tmp_path):
     data = results(case("Guest", "table", [point("Read")]), emulated=True)
     assert {"Emulated run.", "emulated"} <= set(Page(data, tmp_path).texts)

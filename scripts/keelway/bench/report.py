@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from .report_data import (
+    ENOUGH_PAIRS,
     LEVEL_WITHIN,
     METRICS,
     Json,
@@ -71,7 +72,7 @@ def write_ratio_chart(results: Json, path: Path) -> None:
             ratio
             for case in results["cases"]
             for ratio in summary_ratios(case)
-            if ratio.of.startswith("Keelway") and ratio.to.startswith("SPDK")
+            if (ratio.of, ratio.to) == ("Keelway", "SPDK")
         ]
         caption = "Keelway / SPDK: median of paired ratios, with its spread (IOPS unless named)"
         if results.get("emulated"):
@@ -153,8 +154,15 @@ def _summary(results: Json) -> Iterator[str]:
     ran = {index: case for index, case in enumerate(cases) if measured_points(case)}
     yield "<h2>Summary</h2>"
     left_out = ' <a href="#not-run">See what was not run.</a>' if _omissions(results) else ""
-    yield f"<p>Cases run: {len(ran)} of {len(cases)}.{left_out}</p>"
+    partial = sum(len(measured_points(case)) < len(case["points"]) for case in ran.values())
+    in_part = f", {partial} of them only in part" if partial else ""
+    yield f"<p>Cases run: {len(ran)} of {len(cases)}{in_part}.{left_out}</p>"
     ratios = [ratio for case in cases for ratio in summary_ratios(case)]
+    if rough := sum(ratio.pairs < ENOUGH_PAIRS for ratio in ratios):
+        yield (
+            f'<p class="notice">Ratios from fewer than {ENOUGH_PAIRS} pairs of runs: {rough} of '
+            f"{len(ratios)}. They are marked below; the machine's drift may have decided them.</p>"
+        )
     for sides in dict.fromkeys(ratio.sides for ratio in ratios):
         group = [ratio for ratio in ratios if ratio.sides == sides]
         counts = Counter(ratio.verdict for ratio in group)
@@ -232,7 +240,7 @@ def _case(case: Json) -> Iterator[str]:
     for point in case["points"]:
         if remark := point.get("not_run") or point.get("note"):
             label = _text(point["label"]) + (", not run" if point.get("not_run") else "")
-            yield f'<p class="muted"><strong>{label}:</strong> {_text(remark)}</p>'
+            yield f'<p class="remark"><strong>{label}:</strong> {_text(remark)}</p>'
 
 
 def _medians_tables(points: list[Json]) -> Iterator[str]:
@@ -248,12 +256,16 @@ def _medians_table(points: list[Json], keys: list[str]) -> Iterator[str]:
     if not keys:
         return
     yield '<div class="table"><table>'
-    yield _head(["Median of the runs", "Side"], [metric(key).heading for key in keys])
+    names = {side["name"] for side in sides_of(points)}
+    several = len(names) > 1
+    words = ["Median of the runs", "Side"] if several else [f"Medians for {names.pop()}"]
+    yield _head(words, [metric(key).heading for key in keys])
     for point in points:
         rows = []
         for side in sides_of([point]):
             values = [median_of(side, key) for key in keys]
-            rows.append(_cells([side["name"]], ["–" if v is None else number(v) for v in values]))
+            figures = ["–" if value is None else number(value) for value in values]
+            rows.append(_cells([side["name"]] if several else [], figures))
         if rows:
             yield _row_group(point["label"], rows)
     yield "</table></div>"

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from .report_data import (
+    ENOUGH_PAIRS,
     PERCENTILES,
     Json,
     Ratio,
@@ -34,7 +35,7 @@ INK = "#1f2933"
 MUTED = "#616e7c"
 # Told apart with any kind of colour vision; the markers do the same in print.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b8794")
-MARKERS = "osD^vPX"
+MARKERS = "osD^vPX<>"
 VERDICT_COLOURS = {"better": "#0072b2", "level": MUTED, "worse": "#c2410c"}
 STYLE = {
     "svg.fonttype": "none",
@@ -153,14 +154,14 @@ def _draw_ratio_rows(axes: Axes, ratios: list[Ratio]) -> None:
     for row in headings:
         axes.get_yticklabels()[row].set_fontweight("bold")
     axes.set_ylim(len(labels) - 0.4, -0.5)
-    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="y", length=0, pad=7)
     axes.spines["left"].set_visible(False)
 
     ends = [end for ratio in ratios for end in (ratio.low, ratio.median, ratio.high)]
     ends = [end for end in ends if 0 < end < math.inf]
     low, high = min(0.8, *ends) / 1.08, max(1.25, *ends) * 1.08
     ticks: tuple[float, ...] = (0.2, 0.3, 0.5, 0.67, 0.8, 1, 1.25, 1.5, 2, 3, 5)
-    if high / low > 6:
+    if high / low > 10:
         ticks = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 1000)
     if high / low > 200:
         ticks = (0.001, 0.01, 0.1, 1, 10, 100, 1000)
@@ -178,6 +179,8 @@ def _draw_ratio(axes: Axes, row: int, ratio: Ratio) -> None:
     axes.plot([ratio.median], [row], "o", color=colour, markersize=6)
     beside = axes.get_yaxis_transform()
     text = f"{factor(ratio.median)}×"
+    if ratio.pairs < ENOUGH_PAIRS:
+        text += f" ({ratio.pairs} pair{'s' * (ratio.pairs != 1)})"
     axes.text(1.02, row, text, transform=beside, va="center", color=colour, weight="bold")
 
 
@@ -208,7 +211,7 @@ def _draw_bars(figure: Figure, case: Json) -> None:
         text = short_number(value) if value >= 10_000 else number(value)
         axes.annotate(text, end, xytext=(5, 0), textcoords="offset points", va="center")
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="y", length=0, pad=7)
     axes.set_ylim(row - 0.9, -0.8)
     axes.margins(x=0.14)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_number(value)))
@@ -231,7 +234,7 @@ def _draw_latency(figure: Figure, case: Json) -> None:
     keys = [key for key in PERCENTILES if any(median_of(side, key) for side in sides_of(points))]
     columns = min(2, len(points))
     rows = math.ceil(len(points) / columns)
-    figure.set_size_inches(WIDTH_INCHES, 2.9 * rows)
+    figure.set_size_inches(WIDTH_INCHES, max(2.9, 0.4 * len(names)) * rows)
     for index, point in enumerate(points):
         axes = figure.add_subplot(rows, columns, index + 1)
         for side in sides_of([point]):

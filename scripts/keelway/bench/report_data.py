@@ -9,6 +9,8 @@ Json = dict[str, Any]
 
 # A ratio this close to 1 is within the noise of alternating runs.
 LEVEL_WITHIN = 0.05
+# With fewer pairs than this, a machine's drift can decide a ratio.
+ENOUGH_PAIRS = 9
 
 
 @dataclass(frozen=True)
