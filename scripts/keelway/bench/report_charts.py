@@ -33,8 +33,18 @@ Subject = TypeVar("Subject")
 WIDTH_INCHES = 9.0
 INK = "#1f2933"
 MUTED = "#616e7c"
-# Told apart with any kind of colour vision; the markers do the same in print.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7b8794")
+# Enough for nine pairings of host and target. The markers tell them apart without colour.
+COLOURS = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+    "#7b8794",
+    "#332288",
+    "#ddcc77",
+)
 MARKERS = "osD^vPX<>"
 VERDICT_COLOURS = {"better": "#0072b2", "level": MUTED, "worse": "#c2410c"}
 STYLE = {
