@@ -16,6 +16,9 @@ LOG_LINES_SHOWN = 100
 TEST_TIMEOUT_S = 600
 # What a busy outer machine causes.
 STALL_WARNINGS = ("hrtimer: interrupt took", "clocksource", "sched: .* throttling", "hogged CPU")
+# The first only counts repeats of a line that is judged by itself. Linux's host writes the other
+# two when its own disconnect meets a Keep Alive; a lost connection has lines of its own.
+HARMLESS_WARNINGS = ("callbacks suppressed", "long keepalive RTT", "keep_alive_end_io error=4")
 
 
 class Lab:
@@ -72,7 +75,7 @@ def guest(request, _lab, machine):
         soft_roce.restore(guest)
         report_dir = Path(tempfile.mkdtemp(prefix="sanitizers-", dir=guest.shared))
         guest.env = sanitizers.environment(report_dir)
-        guest.expected_warnings = list(STALL_WARNINGS)
+        guest.expected_warnings = [*STALL_WARNINGS, *HARMLESS_WARNINGS]
         log_start = guest.mark_kernel_log()
         logs = request.node.stash.setdefault(LOGS, {})
         logs["the guest's kernel"] = lambda: guest.kernel_log()[log_start:]

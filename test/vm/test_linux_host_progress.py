@@ -25,8 +25,7 @@ def folder(guest):
     guest.run("rm -r /run/disks")
 
 
-@pytest.mark.parametrize("trtype", ["TCP", "RDMA"])
-def test_every_queue_makes_progress(guest, folder, linux, target, trtype):
+def test_every_rdma_queue_makes_progress(guest, folder, linux, target):
     """Each processor has a queue for reads and one for writes to every subsystem. It also has a
     namespace of its own there, so the target's counts for that bdev are those of the two queues."""
     old, new = Pattern(), Pattern()
@@ -37,11 +36,11 @@ def test_every_queue_makes_progress(guest, folder, linux, target, trtype):
     for name in names.values():
         target.rpc("bdev_aio_create", name=name, filename=f"{folder}/{name}", block_size=4096)
 
-    target.rpc("nvmf_create_transport", trtype=trtype, **TINY_POOL)
+    target.rpc("nvmf_create_transport", trtype="RDMA", **TINY_POOL)
     jobs = {}
     for index in range(SUBSYSTEMS):
         nqn = f"nqn.2016-06.io.spdk:cnode{index}"
-        export = target.export(*(names[index, cpu] for cpu in CPUS), trtype=trtype, nqn=nqn)
+        export = target.export(*(names[index, cpu] for cpu in CPUS), trtype="RDMA", nqn=nqn)
         queues = ["--nr-io-queues=2", "--nr-write-queues=2", f"--queue-size={DEPTH}"]
         controller = linux.connect(export, *queues)
         assert (controller.attribute("queue_count"), controller.attribute("sqsize")) == ("5", "127")

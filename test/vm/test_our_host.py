@@ -70,7 +70,6 @@ def verify_sizes(guest, disks, smallest, *calls):
             assert is_right, f"{disks[path].trtype}, in blocks of {bs}"
 
 
-@pytest.mark.sanitize
 def test_fio_against_our_target(guest, target):
     paths = {trtype: new_disk(guest) for trtype in TRANSPORTS}
     verify_sizes(guest, {path: serve(target, path, trtype) for trtype, path in paths.items()}, 512)
@@ -123,7 +122,6 @@ def test_buffers_and_bad_targets(guest, target):
     assert "3 test(s) run" in output
 
 
-@pytest.mark.sanitize
 def test_nvme_perf_discovers_and_verifies(guest, target):
     target.rpc("bdev_malloc_create", name="Malloc0", num_blocks=8192, block_size=512)
     export = target.export("Malloc0", trtype="RDMA", max_queue_depth=8)

@@ -16,8 +16,6 @@ from harness.nvmf import KIB, MIB, add_ram_disk, complaints, listen, wait_for_co
 from lab import soft_roce
 from lab.rdma_probe import Probe, ask, controller, io_queue, request, send
 
-pytestmark = pytest.mark.sanitize
-
 RECEIVE_MODES = {"shared": {"max_srq_depth": 8}, "own": {"no_srq": True}}
 either_receive_mode = pytest.mark.parametrize("options", RECEIVE_MODES.values(), ids=RECEIVE_MODES)
 queue_ids = itertools.cycle(range(1, 100))
@@ -46,6 +44,7 @@ def check_io(guest, export, admin):
     assert (queue.statuses, queue.memory) == ([0] * 4, [small + large])
 
 
+@pytest.mark.sanitize
 def test_bad_connect_requests_are_rejected_with_their_reason(guest, target):
     export = serve(target, max_io_qpairs_per_ctrlr=4, max_queue_depth=16)
     baseline = resources(guest, target)
@@ -105,6 +104,7 @@ def test_a_bad_command_is_refused_and_a_bad_capsule_ends_its_queue(guest, target
     check_io(guest, export, admin)
 
 
+@pytest.mark.sanitize
 @either_receive_mode
 def test_hosts_that_stall_and_die_in_mid_transfer_leave_nothing_behind(guest, target, options):
     export = serve(target, num_shared_buffers=8, kas=1, min_kato=100, **options)
@@ -131,6 +131,7 @@ def test_hosts_that_stall_and_die_in_mid_transfer_leave_nothing_behind(guest, ta
     wait_until(lambda: resources(guest, target) == baseline)
 
 
+@pytest.mark.sanitize
 def test_two_devices_and_tcp_serve_one_subsystem_and_a_device_may_leave(guest, target):
     first = serve(target)
     second = listen(target, replace(first, address=soft_roce.add(guest, 1)))

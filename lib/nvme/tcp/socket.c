@@ -82,7 +82,8 @@ static bool disconnect_socket(struct kw_nvme_queue *queue, bool discard)
 
 static struct kw_nvme_queue *create(uint16_t capacity)
 {
-	struct kw_host_tcp *tcp = calloc(1, sizeof(*tcp) + capacity * sizeof(tcp->transfers[0]));
+	struct kw_host_tcp *tcp =
+		kw_lines_alloc(sizeof(*tcp) + capacity * sizeof(tcp->transfers[0]));
 
 	if (!tcp)
 		return NULL;
