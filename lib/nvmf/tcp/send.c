@@ -7,6 +7,9 @@
 #define BATCH_MESSAGES 128
 /* With more than this in one call, the host waits for us and then we wait for the host. */
 #define BATCH_BYTES (256 * KW_KIB)
+/* Large reads measure faster in larger calls, up to this many or this much. */
+#define LARGE_BATCH_MESSAGES 8
+#define LARGE_BATCH_BYTES KW_MIB
 #define BATCHES_PER_PASS 4
 
 /* All that is sent for one slot at one time: framing, data, framing. */
@@ -146,6 +149,13 @@ static bool add_message(const struct kw_tcp_connection *connection, struct batch
 	return true;
 }
 
+static bool has_room(const struct batch *batch)
+{
+	if (batch->count < LARGE_BATCH_MESSAGES)
+		return batch->size < (size_t)LARGE_BATCH_BYTES;
+	return batch->count < BATCH_MESSAGES && batch->size < (size_t)BATCH_BYTES;
+}
+
 static void fill_batch(const struct kw_tcp_connection *connection, struct batch *batch)
 {
 	struct kw_tcp_slot *slot = STAILQ_FIRST(&connection->outbox);
@@ -154,8 +164,7 @@ static void fill_batch(const struct kw_tcp_connection *connection, struct batch 
 	batch->iov_count = 0;
 	batch->size = 0;
 	batch->framing_end = batch->framing;
-	while (slot && batch->count < BATCH_MESSAGES && batch->size < (size_t)BATCH_BYTES &&
-	       add_message(connection, batch, slot))
+	while (slot && has_room(batch) && add_message(connection, batch, slot))
 		slot = STAILQ_NEXT(slot, link);
 }
 
