@@ -1,0 +1,1 @@
+lib_sources += files('arithmetic.c', 'controller.c', 'host.c', 'messages.c', 'policy.c')
