@@ -1,21 +1,17 @@
 /* Two pinned processes exchange requests and replies over loopback TCP, with no protocol. */
+#include "load_tool.h"
+
 #include <arpa/inet.h>
-#include <err.h>
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <sched.h>
-#include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 /* With much larger batches the two ends would take turns. */
 #define BATCH_BYTES ((size_t)128 * 1024)
-#define NUMBER_MAX (1L << 30)
-#define EXIT_USAGE 2
 
 enum {
 	HOST_CORE = 1,
@@ -37,25 +33,6 @@ struct end {
 };
 
 static char buffer[BATCH_BYTES];
-
-static uint64_t parse(const char *text, long min)
-{
-	char *rest;
-	long value = strtol(text, &rest, 10);
-
-	if (rest == text || *rest || value < min || value > NUMBER_MAX)
-		errx(EXIT_USAGE, "'%s': give a whole number from %ld to %ld", text, min,
-		     NUMBER_MAX);
-	return value;
-}
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
 
 static void pin(uint64_t core)
 {
@@ -115,16 +92,16 @@ int main(int argc, char **argv)
 		errx(EXIT_USAGE, "prints exchanges a second; give HOST_CORE TARGET_CORE "
 				 "REQUEST_BYTES REPLY_BYTES DEPTH MILLISECONDS");
 
-	struct end host = {.in_size = parse(argv[REPLY_BYTES], 1),
-			   .out_size = parse(argv[REQUEST_BYTES], 1),
-			   .head_start = parse(argv[DEPTH], 1)};
+	struct end host = {.in_size = parse_number(argv[REPLY_BYTES], 1, NUMBER_MAX),
+			   .out_size = parse_number(argv[REQUEST_BYTES], 1, NUMBER_MAX),
+			   .head_start = parse_number(argv[DEPTH], 1, NUMBER_MAX)};
 	struct end target = {.in_size = host.out_size, .out_size = host.in_size};
-	double seconds = (double)parse(argv[MILLISECONDS], 1) / 1e3;
-	uint64_t host_core = parse(argv[HOST_CORE], 0);
+	double seconds = (double)parse_number(argv[MILLISECONDS], 1, NUMBER_MAX) / 1e3;
+	uint64_t host_core = parse_number(argv[HOST_CORE], 0, NUMBER_MAX);
 
 	memset(buffer, 1, sizeof(buffer));
 	connect_pair(&host, &target);
-	pin(parse(argv[TARGET_CORE], 0));
+	pin(parse_number(argv[TARGET_CORE], 0, NUMBER_MAX));
 	pid_t child = fork();
 	if (child < 0)
 		err(EXIT_FAILURE, "cannot start the second process");
@@ -137,13 +114,13 @@ int main(int argc, char **argv)
 	close(target.fd);
 	pin(host_core);
 
-	double start = now();
-	while (now() - start < seconds || host.received < host.in_size) {
+	double start = seconds_now();
+	while (seconds_now() - start < seconds || host.received < host.in_size) {
 		if (exchange(&host) < 0)
 			errx(EXIT_FAILURE, "the second process ended early");
 	}
 	uint64_t exchanges = host.received / host.in_size;
-	printf("%.1f\n", (double)exchanges / (now() - start));
+	printf("%.1f\n", (double)exchanges / (seconds_now() - start));
 	close(host.fd);
 	waitpid(child, NULL, 0);
 	return EXIT_SUCCESS;

@@ -12,6 +12,12 @@ enum long_only_option {
 	OPTION_IGNORED = 256,
 	OPTION_LCORES,
 	OPTION_IGNORE_ERRORS,
+	OPTION_METRICS,
+	OPTION_PLUGIN,
+	OPTION_STATE,
+	OPTION_TAKEOVER,
+	OPTION_SCSI_GUESTS_RECONNECT,
+	OPTION_BACKGROUND,
 	OPTION_WAIT_FOR_RPC,
 	OPTION_RPCS_ALLOWED,
 	OPTION_NO_RPC_SERVER,
@@ -20,7 +26,7 @@ enum long_only_option {
 	OPTION_INTERRUPT_MODE,
 };
 
-static const char short_options[] = "m:r:c:L:vh"
+static const char short_options[] = "m:r:c:L:S:f:vh"
 				    "p:s:uA:B:W:i:n:e:dgR"; /* Ignored. */
 
 static const struct option long_options[] = {
@@ -30,9 +36,15 @@ static const struct option long_options[] = {
 	{"config", required_argument, NULL, 'c'},
 	{"json", required_argument, NULL, 'c'},
 	{"json-ignore-init-errors", no_argument, NULL, OPTION_IGNORE_ERRORS},
+	{"state", required_argument, NULL, OPTION_STATE},
+	{"plugin", required_argument, NULL, OPTION_PLUGIN},
+	{"takeover", no_argument, NULL, OPTION_TAKEOVER},
+	{"scsi-guests-reconnect", no_argument, NULL, OPTION_SCSI_GUESTS_RECONNECT},
+	{"background", no_argument, NULL, OPTION_BACKGROUND},
 	{"wait-for-rpc", no_argument, NULL, OPTION_WAIT_FOR_RPC},
 	{"rpcs-allowed", required_argument, NULL, OPTION_RPCS_ALLOWED},
 	{"no-rpc-server", no_argument, NULL, OPTION_NO_RPC_SERVER},
+	{"metrics", required_argument, NULL, OPTION_METRICS},
 	{"logflag", required_argument, NULL, 'L'},
 	{"silence-noticelog", no_argument, NULL, OPTION_SILENCE_NOTICES},
 	{"always-poll", no_argument, NULL, OPTION_ALWAYS_POLL},
@@ -71,19 +83,29 @@ static const struct option long_options[] = {
 
 static const char usage[] =
 	"Usage: nvmf_tgt [options]\n"
-	"The Keelway NVMe over Fabrics target. Configure it with a file or with rpc.py.\n"
+	"The Keelway NVMe over Fabrics, iSCSI and vhost target.\n"
+	"Configure it with a file, with keelway, or with keelway-rpc (rpc.py).\n"
 	"\n"
 	"  -m, --cpumask MASK         cores for I/O: 0xF or [0,2-5] (default: the first allowed)\n"
 	"      --lcores LIST          the same in DPDK's form: 0,2-5 or (0-1)@(4-5)\n"
 	"      --always-poll          never sleep, for the lowest latency after a pause\n"
 	"      --interrupt-mode       sleep when idle (the default)\n"
-	"  -c, --config, --json FILE  load an SPDK JSON or INI configuration\n"
+	"  -c, --config, --json FILE  load SPDK's JSON or INI, or nvmetcli's JSON\n"
 	"      --json-ignore-init-errors\n"
 	"                             carry on past entries that fail\n"
+	"      --state FILE           save every change there, and restore it at start\n"
+	"      --plugin FILE.so|NAME  load a plugin; may be repeated\n"
 	"  -r, --rpc-socket PATH      the RPC socket (default: /var/tmp/spdk.sock)\n"
+	"      --takeover             replace the target on that socket, keeping its hosts\n"
+	"      --scsi-guests-reconnect\n"
+	"                             let --takeover disconnect virtio-scsi guests\n"
+	"      --background           return once the target is ready, and leave it running\n"
 	"      --wait-for-rpc         wait for framework_start_init\n"
 	"      --rpcs-allowed A,B     let clients call only these methods\n"
 	"      --no-rpc-server        open no RPC socket\n"
+	"  -S DIR                     make vhost sockets here (default: the working directory)\n"
+	"  -f FILE                    write the process ID to this file\n"
+	"      --metrics ADDRESS:PORT serve Prometheus metrics there, at /metrics\n"
 	"  -L, --logflag NAME         write a component's debug lines, or those of all\n"
 	"      --silence-noticelog    write only warnings and errors to standard error\n"
 	"  -v, --version\n"
@@ -210,20 +232,48 @@ static void take_option(int option, struct kw_tgt_options *options, struct choic
 			refuse("'%s' is a second configuration file; give only one", optarg);
 		options->config_path = optarg;
 		break;
+	case OPTION_STATE:
+		if (options->state_path)
+			refuse("'%s' is a second state file; give only one", optarg);
+		options->state_path = optarg;
+		break;
 	case OPTION_IGNORE_ERRORS:
 		options->config.ignore_errors = true;
 		break;
+	case OPTION_PLUGIN:
+		if (options->plugin_count == KW_TGT_MAX_PLUGINS)
+			refuse("--plugin is given more than %d times", KW_TGT_MAX_PLUGINS);
+		options->plugins[options->plugin_count++] = optarg;
+		break;
 	case 'r':
 		options->rpc_socket = optarg;
+		break;
+	case OPTION_TAKEOVER:
+		options->takeover = true;
+		break;
+	case OPTION_SCSI_GUESTS_RECONNECT:
+		options->scsi_guests_reconnect = true;
+		break;
+	case OPTION_BACKGROUND:
+		options->background = true;
 		break;
 	case OPTION_WAIT_FOR_RPC:
 		options->config.stay_in_startup = true;
 		break;
 	case OPTION_RPCS_ALLOWED:
-		kw_rpc_allow_only(optarg);
+		options->rpcs_allowed = optarg;
 		break;
 	case OPTION_NO_RPC_SERVER:
 		choices->no_rpc_server = true;
+		break;
+	case 'S':
+		options->vhost_directory = optarg;
+		break;
+	case 'f':
+		options->pid_path = optarg;
+		break;
+	case OPTION_METRICS:
+		options->metrics_address = optarg;
 		break;
 	case 'L':
 		enable_log_flag(optarg);
@@ -258,6 +308,8 @@ void kw_tgt_parse_options(int argc, char **argv, struct kw_tgt_options *options)
 		refuse("--interrupt-mode and --always-poll contradict each other; give only one");
 	if (choices.no_rpc_server && options->config.stay_in_startup)
 		refuse("--wait-for-rpc would wait for ever with --no-rpc-server; give only one");
+	if (choices.no_rpc_server && options->takeover)
+		refuse("--takeover needs the RPC socket, so it contradicts --no-rpc-server");
 	if (choices.no_rpc_server)
 		options->rpc_socket = NULL;
 	choose_cpus(&choices, &options->reactors.cpus);

@@ -237,8 +237,7 @@ unsigned int kw_job_wait(struct kw_job *job, unsigned int count)
 
 static void free_job(struct kw_job *job)
 {
-	if (job->buffers)
-		kw_dma_free(job->buffers, job->buffers_size);
+	kw_dma_free(job->buffers, job->buffers_size);
 	free(job->requests);
 	free(job->disks);
 	free(job);

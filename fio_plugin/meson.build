@@ -33,4 +33,7 @@ shared_library(
   build_rpath: meson.project_build_root() / 'lib',
   # fio unloads an engine after each job, while ours has threads and an exit handler.
   link_args: '-Wl,-z,nodelete',
+  install: true,
+  install_dir: get_option('libdir') / 'fio',
+  install_rpath: '$ORIGIN/..',
 )

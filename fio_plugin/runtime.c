@@ -2,6 +2,7 @@
 
 #include "bdev/bdev.h"
 #include "config/config.h"
+#include "plugin/plugin.h"
 
 #include <bsd/string.h>
 #include <errno.h>
@@ -42,6 +43,18 @@ static int enable_log_flags(const char *list, struct kw_error *err)
 	return 0;
 }
 
+static int load_plugins(const char *list, struct kw_error *err)
+{
+	char *names = strdup(list);
+	char *rest = names;
+	int status = names ? 0 : kw_fail(err, -ENOMEM, "out of memory");
+
+	for (const char *name; status == 0 && (name = strsep(&rest, ","));)
+		status = kw_plugin_load(name, err);
+	free(names);
+	return status;
+}
+
 static int start(const struct kw_fio_settings *settings, struct kw_error *err)
 {
 	const struct kw_reactor_options no_pinned_reactors = {0};
@@ -56,6 +69,8 @@ static int start(const struct kw_fio_settings *settings, struct kw_error *err)
 	if (atexit(kw_fio_stop) != 0)
 		return kw_fail(err, -ENOMEM, "out of memory");
 
+	if (settings->plugins && load_plugins(settings->plugins, err) < 0)
+		return -1;
 	if (settings->rpc_address) {
 		if (kw_rpc_listen(settings->rpc_address, err) < 0) {
 			kw_error_prefix(err, "spdk_rpc_listen_addr");

@@ -5,6 +5,7 @@
 
 struct kw_fio_settings {
 	const char *config; /* May be NULL once another job has named one. */
+	const char *plugins;
 	const char *log_flags;
 	const char *rpc_address;
 };

@@ -17,6 +17,8 @@ struct fio_option kw_fio_option_table[] = {
 	OPTION("spdk_json_conf", FIO_OPT_STR_STORE, json_conf,
 	       "JSON or INI file that defines the bdevs"),
 	OPTION("spdk_conf", FIO_OPT_STR_STORE, conf, "Another name for spdk_json_conf"),
+	OPTION("plugins", FIO_OPT_STR_STORE, plugins,
+	       "Plugins that the configuration needs, separated by commas"),
 	OPTION("spdk_rpc_listen_addr", FIO_OPT_STR_STORE, rpc_listen_addr,
 	       "Socket on which to serve JSON-RPC during the run"),
 	OPTION("log_flags", FIO_OPT_STR_STORE, log_flags,
@@ -98,6 +100,7 @@ int kw_fio_prepare(struct thread_data *td, struct kw_error *err)
 	const struct kw_fio_options *options = td->eo;
 	const struct kw_fio_settings settings = {
 		.config = options->conf ? options->conf : options->json_conf,
+		.plugins = options->plugins,
 		.log_flags = options->log_flags,
 		.rpc_address = options->rpc_listen_addr,
 	};

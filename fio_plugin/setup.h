@@ -9,6 +9,7 @@ struct kw_fio_options {
 	struct thread_data *td; /* fio keeps this here. */
 	char *conf;
 	char *json_conf;
+	char *plugins;
 	char *log_flags;
 	char *rpc_listen_addr;
 	char *env_context;

@@ -27,6 +27,22 @@ quietly() {
 	return 1
 }
 
+# Runs a command, as root, during which packages start no services and enable none for the next
+# boot: Ceph's and open-iscsi's would. A machine that has a policy on starting them keeps it.
+# shellcheck disable=SC2016 # The inner shell expands it.
+WITHOUT_SERVICES=(bash -c '
+	policy=/usr/sbin/policy-rc.d
+	if [[ ! -e $policy && ! -L $policy ]]; then
+		trap "rm -f $policy" EXIT
+		printf "#!/bin/sh\nexit 101\n" >$policy && chmod 755 $policy || exit
+	fi
+	enabled() { find /etc/systemd/system -type l ! -lname /dev/null 2>/dev/null | sort; }
+	before=$(enabled)
+	"$@"
+	status=$?
+	comm -13 <(echo "$before") <(enabled) | xargs -r -d "\n" rm -f
+	exit $status' -)
+
 # Installs those of the named Debian packages that are missing.
 install_packages() {
 	local package missing=() as_root=()
@@ -43,7 +59,7 @@ install_packages() {
 		command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
 		as_root=(sudo)
 	fi
-	local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive
+	local apt=("${as_root[@]}" "${WITHOUT_SERVICES[@]}" env DEBIAN_FRONTEND=noninteractive
 		apt-get -y -o DPkg::Lock::Timeout=300 -o Acquire::Retries=2)
 	echo "Installing ${missing[*]}"
 	# One unreachable repository fails the update, but need not hold anything that we want.

@@ -2,11 +2,8 @@
 # Puts the configured source of the installed fio into DIR. An external engine needs fio's private
 # headers, which Debian does not package, and they must match the installed program exactly.
 set -euo pipefail
-
-die() {
-	echo "fio-headers.sh: $*" >&2
-	exit 1
-}
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
 
 # Copies the machine's binary package sources into $1 as source package sources.
 derive_sources() {

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prepares a machine for Keelway. The package of the same name, beside it, does the work."""
+"""The `keelway` command. The package of the same name, beside it, does the work."""
 
 import sys
 

@@ -36,7 +36,7 @@ while IFS= read -r file; do
 	*.c) c_files+=("$file") c_sources+=("$file") ;;
 	*.h) c_files+=("$file") ;;
 	# mypy cannot tell scripts/keelway.py from the package that it starts.
-	test/*.py | test/vm/run | scripts/keelway.py) python_files+=("$file") ;;
+	test/*.py | test/*/run | scripts/keelway.py) python_files+=("$file") ;;
 	*.py) python_files+=("$file") python_sources+=("$file") ;;
 	*.sh | .ci/run) shell_files+=("$file") ;;
 	esac

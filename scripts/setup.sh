@@ -9,15 +9,19 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 packages=(
-	build-essential meson ninja-build pkgconf python3
+	build-essential meson ninja-build pkgconf python3 python3-rich
 	libaio-dev libbsd-dev libdpdk-dev libisal-dev libjansson-dev libnuma-dev libnvme-dev
-	libibverbs-dev librdmacm-dev liburing-dev uuid-dev
+	libibverbs-dev librdmacm-dev libssl-dev liburing-dev uuid-dev libmicrohttpd-dev
 	dpkg-dev fio
 )
 bench_packages=(python3-matplotlib)
 test_packages=(
-	libcmocka-dev python3-venv
+	libcmocka-dev python3-venv groff-base
 	busybox-static e2fsprogs ibverbs-providers iproute2 kmod nvme-cli qemu-system-x86 xz-utils
+	libiscsi-bin open-iscsi sg3-utils
+	debhelper systemd
+	ceph-mon ceph-osd librados-dev librbd-dev
+	prometheus
 )
 options=(-Dbuildtype=debugoptimized -Db_lto=true)
 
@@ -35,7 +39,7 @@ if $for_tests; then
 	install_packages "${packages[@]}" "${test_packages[@]}"
 	install_python_tools requirements.txt
 	"$VENV/bin/python" "$ROOT/test/vm/run" --prepare
-	options+=(-Dwerror=true)
+	options+=(-Dwerror=true -Drbd=enabled -Dmetrics=enabled)
 else
 	install_packages "${packages[@]}"
 fi

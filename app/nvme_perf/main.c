@@ -41,6 +41,8 @@ int main(int argc, char **argv)
 	perf_options_parse(&options, argc, argv);
 
 	int result = attach_and_measure(&options, &err);
+	kw_key_release(options.controller.psk);
+	kw_dhchap_credentials_release(&options.controller.dhchap);
 	free(options.ids);
 	if (result >= 0)
 		return result;

@@ -4,12 +4,14 @@
 #include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#define EXIT_USAGE 2
 #define DEPTH_MAX 65535
 #define QUEUES_MAX 1024
 #define IO_SIZE_MAX (1024 * KW_MIB)
@@ -25,6 +27,11 @@ enum {
 	FLAG_VERSION,
 	FLAG_NO_HUGE,
 	FLAG_IOVA_MODE,
+	FLAG_DHCHAP_KEY,
+	FLAG_DHCHAP_CTRLR_KEY,
+	FLAG_PSK_PATH,
+	FLAG_TLS_VERSION,
+	FLAG_TLS_TUNING,
 };
 
 static const struct flag {
@@ -49,6 +56,9 @@ static const struct flag {
 	{FLAG_QUEUE_SIZE, "io-queue-size", "N", "commands that one queue may hold"},
 	{'H', "enable-tcp-hdgst", NULL, "use header digests"},
 	{'I', "enable-tcp-ddgst", NULL, "use data digests"},
+	{FLAG_DHCHAP_KEY, "dhchap-key", "FILE", "authenticate with the key in this file"},
+	{FLAG_DHCHAP_CTRLR_KEY, "dhchap-ctrlr-key", "FILE", "make the target prove this one too"},
+	{FLAG_PSK_PATH, "psk-path", "FILE", "use TLS, with the key in this file"},
 	{'k', "keepalive", "MS", "keep-alive time-out (default 10000)"},
 	{'Q', "continue-on-error", "N", "carry on after errors, and log one in N"},
 	{'L', "enable-sw-latency-tracking", NULL, "print percentiles; -LL adds the histogram"},
@@ -60,6 +70,7 @@ static const struct flag {
 	{'h', "help", NULL, "print this text"},
 	{'n', NULL, "N", NULL}, /* SPDK 19.10's -P. */
 	{'S', "default-sock-impl", "NAME", NULL},
+	{FLAG_TLS_VERSION, "tls-version", "N", NULL},
 	/* SPDK's tuning, which means nothing here. */
 	{'s', "hugemem-size", "MB", NULL},
 	{'i', "shmem-grp-id", "ID", NULL},
@@ -67,6 +78,9 @@ static const struct flag {
 	{'O', "io-unit-size", "BYTES", NULL},
 	{'A', "buffer-alignment", "BYTES", NULL},
 	{'C', "max-completion-per-poll", "N", NULL},
+	{FLAG_TLS_TUNING, "enable-ktls", NULL, NULL},
+	{FLAG_TLS_TUNING, "disable-ktls", NULL, NULL},
+	{FLAG_TLS_TUNING, "psk-identity", "ID", NULL},
 	{FLAG_NO_HUGE, "no-huge", NULL, NULL},
 	{FLAG_IOVA_MODE, "iova-mode", "MODE", NULL},
 };
@@ -101,7 +115,7 @@ KW_PRINTF(1) static _Noreturn void refuse(const char *format, ...)
 	vfprintf(stderr, format, args);
 	va_end(args);
 	fputs("\nTry 'nvme_perf --help'.\n", stderr);
-	exit(PERF_EXIT_USAGE);
+	exit(EXIT_USAGE);
 }
 
 /* Takes k, m and g for powers of 1024. */
@@ -190,8 +204,24 @@ static bool set_load_flag(struct perf_options *options, int key, const char *tex
 	}
 }
 
+static struct kw_key *open_key(const char *flag, const char *path, enum kw_secret_kind kind)
+{
+	char absolute[PATH_MAX];
+	struct kw_error err;
+
+	/* Not quoted, in case it is the secret itself. */
+	if (!realpath(path, absolute))
+		refuse("%s: cannot find the file: %s", flag, kw_strerror(errno));
+	struct kw_key *key = kw_key_open(absolute, kind, &err);
+
+	if (!key)
+		refuse("%s: %s", flag, err.message);
+	return key;
+}
+
 static void set_other_flag(struct perf_options *options, int key, const char *text)
 {
+	struct kw_dhchap_credentials *dhchap = &options->controller.dhchap;
 	struct kw_error err;
 
 	switch (key) {
@@ -219,8 +249,26 @@ static void set_other_flag(struct perf_options *options, int key, const char *te
 		options->controller.keep_alive_ms = parse_number("-k", text, 0, UINT32_MAX);
 		break;
 	case 'S':
-		if (strcmp(text, "posix") != 0 && strcmp(text, "uring") != 0)
-			refuse("-S '%s': only plain TCP is supported; remove the flag", text);
+		options->requires_tls = strcmp(text, "ssl") == 0;
+		if (!options->requires_tls && strcmp(text, "posix") != 0 &&
+		    strcmp(text, "uring") != 0)
+			refuse("-S '%s': choose posix, uring or ssl", text);
+		break;
+	case FLAG_DHCHAP_KEY:
+		kw_key_release(dhchap->key);
+		dhchap->key = open_key("--dhchap-key", text, KW_SECRET_DHCHAP);
+		break;
+	case FLAG_DHCHAP_CTRLR_KEY:
+		kw_key_release(dhchap->ctrlr_key);
+		dhchap->ctrlr_key = open_key("--dhchap-ctrlr-key", text, KW_SECRET_DHCHAP);
+		break;
+	case FLAG_PSK_PATH:
+		kw_key_release(options->controller.psk);
+		options->controller.psk = open_key("--psk-path", text, KW_SECRET_TLS);
+		break;
+	case FLAG_TLS_VERSION:
+		if (strcmp(text, "0") != 0 && strcmp(text, "13") != 0)
+			refuse("--tls-version '%s': there is only TLS 1.3, which is 13", text);
 		break;
 	case 'L':
 		options->latency_detail++;
@@ -289,6 +337,8 @@ static void apply_pattern(struct perf_options *options)
 
 static void check(struct perf_options *options)
 {
+	if (options->requires_tls && !options->controller.psk)
+		refuse("-S ssl needs a key; give --psk-path");
 	if (options->id_count == 0)
 		refuse("-r is missing; give the target, as in "
 		       "-r 'trtype:TCP traddr:127.0.0.1 trsvcid:4420'");

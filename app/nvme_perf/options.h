@@ -3,12 +3,11 @@
 
 #include "nvme/nvme.h"
 
-#define PERF_EXIT_USAGE 2
-
 struct perf_options {
 	struct kw_transport_id *ids;
 	unsigned int id_count;
 	struct kw_nvme_options controller; /* But for its `id`. */
+	bool requires_tls;
 	struct kw_reactor_options reactors;
 
 	const char *pattern;

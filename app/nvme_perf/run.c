@@ -5,7 +5,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -62,12 +61,11 @@ int perf_run_init(struct perf_run *run, const struct perf_options *options,
 	*run = (struct perf_run){.options = options};
 	if (getrandom(&seed, sizeof(seed), 0) != sizeof(seed))
 		return kw_fail(err, -errno, "cannot get a random seed: %s", kw_strerror(errno));
-	run->streams = aligned_alloc(KW_CACHE_LINE, count * sizeof(*run->streams));
+	run->streams = kw_lines_alloc(count * sizeof(*run->streams));
 	if (!run->streams)
 		return kw_fail(err, -ENOMEM, "out of memory");
 	run->stream_count = count;
 
-	memset(run->streams, 0, count * sizeof(*run->streams));
 	for (unsigned int i = 0; i < count; i++) {
 		struct perf_stream *stream = &run->streams[i];
 

@@ -319,8 +319,7 @@ int perf_stream_init(struct perf_stream *stream, uint64_t seed, struct kw_error 
 void perf_stream_free(struct perf_stream *stream)
 {
 	perf_verifier_free(&stream->verifier);
-	if (stream->buffers)
-		kw_dma_free(stream->buffers, buffers_size(stream->options));
+	kw_dma_free(stream->buffers, buffers_size(stream->options));
 	free(stream->commands);
 	free(stream->ios);
 	free(stream->queues);

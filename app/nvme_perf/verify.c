@@ -31,8 +31,7 @@ bool perf_verifier_init(struct perf_verifier *verifier)
 
 void perf_verifier_free(struct perf_verifier *verifier)
 {
-	if (verifier->units)
-		kw_sparse_free(verifier->units, verifier->unit_count * sizeof(*verifier->units));
+	kw_sparse_free(verifier->units, verifier->unit_count * sizeof(*verifier->units));
 }
 
 uint64_t perf_verifier_hold(struct perf_verifier *verifier, uint64_t unit)

@@ -38,28 +38,50 @@ struct kw_bdev_ops {
 	 */
 	void (*close_channel)(struct kw_bdev_channel *channel, struct kw_task *closed);
 	/* If `info.can_lend`: see kw_bdev_borrow(). */
-	const void *(*borrow)(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count);
-	void (*end_loan)(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count);
+	const void *(*borrow)(struct kw_bdev_channel *channel, uint64_t offset_blocks,
+			      uint32_t block_count);
+	void (*end_loan)(struct kw_bdev_channel *channel, uint64_t offset_blocks,
+			 uint32_t block_count, bool used);
+	/* Optional: see kw_bdev_prefetch(). The block is in range. */
+	void (*prefetch)(struct kw_bdev_channel *channel, uint64_t offset_blocks);
 
 	/* Control code, with the control lock */
 
 	/* Returns `driver_specific` for bdev_get_bdevs, as a new reference. */
 	json_t *(*describe)(const struct kw_bdev *bdev);
 	/*
+	 * Optional. A recorded call is about to name the bdev, so it must exist by then at the next
+	 * start. Returns false if its name may then be another bdev's.
+	 */
+	bool (*prepare_reference)(const struct kw_bdev *bdev);
+	/*
 	 * The bdev is unregistered and its last handle closed. The layer never touches it again, so
 	 * free it here or later. May run in a control task, and so must not wait for a peer.
 	 */
 	void (*destroy)(struct kw_bdev *bdev);
+
+	/* In a live upgrade: see struct kw_handover_part, whose steps these are for one bdev. */
+
+	/* For kw_bdev_offered(). */
+	json_t *(*offer)(const struct kw_bdev *bdev, struct kw_error *err);
+	json_t *(*pack)(struct kw_bdev *bdev);
+	/* Returns -1 if it cannot read `content`. */
+	int (*unpack)(struct kw_bdev *bdev, json_t *content);
 };
 
 /* What the back end cannot take, the layer splits, bounces or emulates. 0 sets no limit. */
 struct kw_bdev_limits {
-	uint32_t max_transfer_blocks;
+	_Atomic uint32_t max_transfer_blocks; /* The atomic ones may be lowered under I/O. */
 	uint32_t max_segments;
 	uint32_t boundary_blocks;  /* No read or write crosses a multiple of this. */
 	uint32_t buffer_alignment; /* Of segments' addresses and lengths. Must divide a block. */
-	uint32_t max_unmap_blocks;
-	uint32_t max_zeroes_blocks;
+	_Atomic uint32_t max_unmap_blocks;
+	_Atomic uint32_t max_zeroes_blocks;
+	/*
+	 * If not 0, the back end has an atomic compare-and-write of up to this size, and the layer
+	 * refuses larger ones. They arrive as submitted, FUA included, and need `equal_bytes` set.
+	 */
+	uint32_t native_compare_write_blocks;
 	bool no_write_zeroes; /* The layer writes zeros instead. */
 	bool no_fua;	      /* The layer follows the I/O with a flush instead. */
 	bool no_flush;	      /* Nothing is stored, so the layer answers flushes itself. */
@@ -70,7 +92,9 @@ struct kw_bdev {
 	struct kw_bdev_info info;
 	struct kw_bdev_limits limits;
 	const struct kw_bdev_ops *ops;
+	const struct kw_bdev *base;  /* Of a stacked device. Its rate limits apply here. */
 	struct kw_bdev_state *state; /* The layer's. */
+	unsigned int depth;	     /* How many bdevs it is stacked on. */
 };
 
 /* Control code, with the control lock */
@@ -82,18 +106,30 @@ struct kw_bdev {
 int kw_bdev_register(struct kw_bdev *bdev, struct kw_error *err);
 /* Registration's checks alone, for before a costly preparation. */
 int kw_bdev_check(const struct kw_bdev *bdev, struct kw_error *err);
+int kw_bdev_check_name(const char *name, struct kw_error *err);
+bool kw_bdev_is_registered(const struct kw_bdev *bdev);
 /* Frees the name, tells the users, and returns. `destroy` follows, perhaps from inside. */
 void kw_bdev_unregister(struct kw_bdev *bdev);
+/*
+ * For RPC handlers: unregisters a list that ends with NULL, of which none is stacked on another.
+ * Waits up to KW_DRAIN_TIMEOUT_MS for the users to let go, and then fences what is left.
+ */
+void kw_bdev_remove_all(struct kw_bdev **bdevs);
 /* Tells the users. Fails with -EBUSY if that would shrink a bdev that is open. */
 int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *err);
 /* By name or UUID. NULL, with -ENODEV, if there is none, or if `ops` is given and not its own. */
 struct kw_bdev *kw_bdev_find(const char *name, const struct kw_bdev_ops *ops, struct kw_error *err);
 
-/* The same `kind` and `identity` always give the same UUID. Any thread may call it. */
-void kw_bdev_derive_uuid(uint8_t uuid[16], const char *kind, const void *identity, size_t length);
+/*
+ * Any thread, in a successor that has yet to commit. Gives `info` the UUID and the geometry of the
+ * predecessor's bdev of that name, and returns what its back end offered. NULL if there is none.
+ */
+json_t *kw_bdev_offered(const char *name, struct kw_bdev_info *info);
 
-/* A back end with connections or threads that outlive its bdevs takes part in the shutdown. */
+/* For a back end with state that outlives its bdevs. Each function is optional. */
 struct kw_bdev_module {
+	/* Called inside kw_bdev_register(), for any back end's bdev. Must not wait. */
+	void (*bdev_added)(struct kw_bdev *bdev);
 	/* Every bdev has been unregistered, though some may still drain. Must not wait. */
 	void (*stop)(void);
 	/* Asked as kw_control_wait() asks. */
@@ -119,8 +155,15 @@ int kw_bdev_record_set(struct kw_bdev *bdev, const char *name, json_t *value, st
 json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *args,
 			   struct kw_error *err);
 
+/* For a setting: replaces `*record` with a call that names the bdev. Steals `params`. */
+int kw_bdev_record_setting(struct kw_bdev *bdev, struct kw_record **record, const char *method,
+			   json_t *params, struct kw_error *err);
+void kw_bdev_forget_setting(struct kw_record **record);
 /* The parameters of a method that takes only a bdev's name. */
 extern const struct kw_rpc_param kw_bdev_name_params[];
+
+/* As RPC parameters, metrics, the log and the hand-over spell them. */
+extern const char *const kw_io_type_names[KW_IO_COPY + 1];
 
 /* KW_BUFFER_MAX bytes of zeros, page-aligned. */
 void *kw_bdev_zeros(void);
@@ -129,9 +172,6 @@ void *kw_bdev_zeros(void);
 bool kw_bdev_is_fenced(const struct kw_bdev *bdev);
 
 /* On the channel's reactor */
-
-/* For parked I/O whose channel is closing. A host may retry it on another path. */
-#define KW_STATUS_CANCELLED ((kw_status)NVME_SC_ABORT_QUEUE)
 
 /* Runs the caller's `done`, which may submit more. Never call it from inside `submit`. */
 void kw_bdev_complete(struct kw_io *io, kw_status status);

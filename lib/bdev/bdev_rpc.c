@@ -36,7 +36,8 @@ static int record_creation(struct kw_bdev *bdev, const char *method, const struc
 json_t *kw_bdev_rpc_create(struct kw_bdev *bdev, const char *method, const struct kw_args *args,
 			   struct kw_error *err)
 {
-	if (kw_bdev_register(bdev, err) < 0) {
+	if (kw_kept_calls_check_bdev_name(bdev->info.name, err) < 0 ||
+	    kw_bdev_register(bdev, err) < 0) {
 		bdev->ops->destroy(bdev);
 		return NULL;
 	}
@@ -60,8 +61,30 @@ json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *
 	if (!bdev)
 		return NULL;
 	kw_record_drop(bdev->state->record);
-	kw_bdev_remove(bdev);
+	kw_bdev_remove_all((struct kw_bdev *[]){bdev, NULL});
 	return json_true();
+}
+
+/* Settings, which are calls of their own because not every bdev has one that creates it */
+
+void kw_bdev_forget_setting(struct kw_record **record)
+{
+	kw_record_drop(*record);
+	*record = NULL;
+}
+
+int kw_bdev_record_setting(struct kw_bdev *bdev, struct kw_record **record, const char *method,
+			   json_t *params, struct kw_error *err)
+{
+	struct kw_record *added = kw_record_add(KW_RECORD_BDEV, method, params, err);
+
+	if (!added || kw_record_set(added, "name", kw_bdev_reference(&bdev->info), err) < 0) {
+		kw_record_drop(added);
+		return -1;
+	}
+	kw_record_drop(*record);
+	*record = added;
+	return 0;
 }
 
 /* bdev_get_bdevs */
@@ -69,28 +92,15 @@ json_t *kw_bdev_rpc_delete(const struct kw_bdev_ops *ops, const struct kw_args *
 static json_t *describe_io_types(const struct kw_bdev *bdev)
 {
 	static const char *const lacking[] = {
-		"reset",
-		"nvme_admin",
-		"nvme_io",
-		"nvme_io_md",
-		"nvme_iov_md",
-		"nvme_nssr",
-		"zcopy",
-		"get_zone_info",
-		"zone_management",
-		"zone_append",
-		"compare_and_write",
-		"abort",
-		"seek_hole",
-		"seek_data",
-		"copy",
-		"write_uncorrectable",
+		"reset",     "nvme_admin", "nvme_io",	    "nvme_io_md",	   "nvme_iov_md",
+		"nvme_nssr", "zcopy",	   "get_zone_info", "zone_management",	   "zone_append",
+		"abort",     "seek_hole",  "seek_data",	    "write_uncorrectable",
 	};
 	bool writable = !bdev->info.read_only;
-	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write", writable,
-				  "unmap", writable && bdev->info.can_unmap, "flush",
-				  !bdev->limits.no_flush, "write_zeroes", writable, "compare",
-				  bdev->info.can_compare);
+	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write",
+				  writable, "unmap", writable && bdev->info.can_unmap, "flush",
+				  !bdev->limits.no_flush, "write_zeroes", writable, "compare", true,
+				  "compare_and_write", writable, "copy", writable);
 
 	for (size_t i = 0; i < KW_COUNT_OF(lacking); i++)
 		json_object_set_new(types, lacking[i], json_false());
@@ -125,9 +135,7 @@ static json_t *describe(const struct kw_bdev *bdev)
 	put_geometry(object, &bdev->info);
 	json_object_set_new(object, "uuid", uuid_json(bdev));
 	json_object_set_new(object, "assigned_rate_limits",
-			    json_pack("{s:i, s:i, s:i, s:i}", "rw_ios_per_sec", 0,
-				      "rw_mbytes_per_sec", 0, "r_mbytes_per_sec", 0,
-				      "w_mbytes_per_sec", 0));
+			    kw_qos_describe(bdev->state->qos.limits));
 	json_object_set_new(object, "claimed", json_boolean(kw_bdev_is_claimed(bdev)));
 	if (kw_bdev_is_claimed(bdev))
 		json_object_set_new(object, "claim_type", json_string("exclusive_write"));
@@ -304,6 +312,7 @@ static const struct kw_rpc_method bdev_methods[] = {
 		.params = get_bdevs_params,
 		.output = KW_PRINT_JSON,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = get_bdevs,
 	},
 	{
@@ -314,6 +323,7 @@ static const struct kw_rpc_method bdev_methods[] = {
 		.params = get_iostat_params,
 		.output = KW_PRINT_JSON,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = get_iostat,
 	},
 	{
@@ -321,11 +331,13 @@ static const struct kw_rpc_method bdev_methods[] = {
 		.help = "Reset the I/O statistics of block devices",
 		.params = reset_iostat_params,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = reset_iostat,
 	},
 	{
 		.name = "bdev_wait_for_examine",
 		.help = "Wait until new block devices are ready, which they always are",
+		.is_read_only = true,
 		.handler = wait_for_examine,
 	},
 };

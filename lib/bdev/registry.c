@@ -1,4 +1,4 @@
-/* Which bdevs exist and who has them open. Everything here runs under the control lock. */
+/* Which bdevs exist. Everything here runs under the control lock. */
 #include "bdev/layer.h"
 
 #include <ctype.h>
@@ -7,10 +7,12 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <uuid/uuid.h>
 
 #define SECTOR_SIZE 512
+#define MAX_BDEVS 65536
 
-static TAILQ_HEAD(, kw_bdev_state) registered = TAILQ_HEAD_INITIALIZER(registered);
+static TAILQ_HEAD(state_list, kw_bdev_state) registered = TAILQ_HEAD_INITIALIZER(registered);
 /* Search trees of `struct kw_bdev`. */
 static void *by_name;
 static void *by_uuid;
@@ -78,6 +80,17 @@ const struct kw_bdev_info *kw_bdev_info(const struct kw_bdev *bdev)
 	return &bdev->info;
 }
 
+json_t *kw_bdev_reference(const struct kw_bdev_info *info)
+{
+	const struct kw_bdev *bdev = KW_CONTAINER_OF(info, struct kw_bdev, info);
+	char uuid[UUID_STR_LEN];
+
+	if (!bdev->ops->prepare_reference || bdev->ops->prepare_reference(bdev))
+		return json_string(info->name);
+	uuid_unparse_lower(info->uuid, uuid);
+	return json_string(uuid);
+}
+
 void kw_bdev_derive_uuid(uint8_t uuid[16], const char *kind, const void *identity, size_t length)
 {
 	/* Hosts remember the results, so this value can never change. */
@@ -91,7 +104,7 @@ void kw_bdev_derive_uuid(uint8_t uuid[16], const char *kind, const void *identit
 
 /* Registration */
 
-static int check_name(const char *name, struct kw_error *err)
+int kw_bdev_check_name(const char *name, struct kw_error *err)
 {
 	size_t length = strlen(name);
 
@@ -170,7 +183,10 @@ static int check_geometry(const struct kw_bdev *bdev, struct kw_error *err)
 
 int kw_bdev_check(const struct kw_bdev *bdev, struct kw_error *err)
 {
-	if (check_name(bdev->info.name, err) < 0 || check_geometry(bdev, err) < 0)
+	if (live_count >= MAX_BDEVS)
+		return kw_fail(err, -ENOSPC, "there are %d bdevs already, which is the most",
+			       MAX_BDEVS);
+	if (kw_bdev_check_name(bdev->info.name, err) < 0 || check_geometry(bdev, err) < 0)
 		return -1;
 	return check_uuid(bdev, err);
 }
@@ -205,48 +221,40 @@ int kw_bdev_register(struct kw_bdev *bdev, struct kw_error *err)
 	state->references = 1;
 	TAILQ_INIT(&state->handles);
 	TAILQ_INIT(&state->channels);
+	TAILQ_INIT(&state->line);
 	pthread_mutex_init(&state->channels_lock, NULL);
 	info->name = memcpy(state->name, info->name, name_size);
 	info->physical_block_size = KW_MAX(info->physical_block_size, info->block_size);
+	info->max_compare_write_blocks = bdev->limits.native_compare_write_blocks;
+	if (info->max_compare_write_blocks == 0 && !info->is_shared)
+		info->max_compare_write_blocks = KW_BUFFER_MAX / info->block_size;
 	bdev->state = state;
 	TAILQ_INSERT_TAIL(&registered, state, link);
 	live_count++;
+	kw_qos_review(bdev);
+	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
+		if (module->bdev_added)
+			module->bdev_added(bdev);
+	}
 	return 0;
 }
 
-static void release(struct kw_bdev_state *state)
+bool kw_bdev_is_registered(const struct kw_bdev *bdev)
+{
+	return find_by_uuid(bdev) == bdev;
+}
+
+void kw_state_release(struct kw_bdev_state *state)
 {
 	if (--state->references > 0)
 		return;
 	assert(TAILQ_EMPTY(&state->channels));
 	state->bdev->ops->destroy(state->bdev);
 	live_count--;
+	kw_tally_free(state->closed_tally);
+	free(state->closed_meter);
 	pthread_mutex_destroy(&state->channels_lock);
 	free(state);
-}
-
-static struct kw_bdev_handle *next_to_notify(struct kw_bdev_state *state)
-{
-	struct kw_bdev_handle *handle;
-
-	TAILQ_FOREACH(handle, &state->handles, link) {
-		if (handle->to_notify)
-			break;
-	}
-	return handle;
-}
-
-/* A user may close any of its handles from the callback, so no position is kept across one. */
-static void notify_users(struct kw_bdev_state *state, enum kw_bdev_event event)
-{
-	struct kw_bdev_handle *handle;
-
-	TAILQ_FOREACH(handle, &state->handles, link)
-		handle->to_notify = handle->user.notify != NULL;
-	while ((handle = next_to_notify(state))) {
-		handle->to_notify = false;
-		handle->user.notify(handle->user.context, event);
-	}
 }
 
 int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *err)
@@ -262,7 +270,7 @@ int kw_bdev_resize(struct kw_bdev *bdev, uint64_t block_count, struct kw_error *
 			       bdev->info.name, old_count, block_count);
 	bdev->info.block_count = block_count;
 	if (block_count != old_count)
-		notify_users(bdev->state, KW_BDEV_RESIZED);
+		kw_handles_notify(bdev->state, KW_BDEV_RESIZED);
 	return 0;
 }
 
@@ -276,34 +284,59 @@ static void withdraw(struct kw_bdev *bdev)
 	tdelete(bdev, &by_name, compare_names);
 	tdelete(bdev, &by_uuid, compare_uuids);
 	TAILQ_REMOVE(&registered, state, link);
-	notify_users(state, KW_BDEV_REMOVED);
+	kw_record_begin_removal(bdev->info.name);
+	kw_bdev_forget_setting(&state->qos.record);
+	kw_bdev_forget_setting(&state->histogram_record);
+	kw_handles_notify(state, KW_BDEV_REMOVED);
+	kw_record_end_removal();
 }
 
 void kw_bdev_unregister(struct kw_bdev *bdev)
 {
 	withdraw(bdev);
-	release(bdev->state);
+	kw_state_release(bdev->state);
 }
 
-static bool has_one_reference(void *state)
+static bool are_unused(void *list)
 {
-	return ((struct kw_bdev_state *)state)->references == 1;
+	struct kw_bdev **bdev = (struct kw_bdev **)list;
+
+	while (*bdev && (*bdev)->state->references == 1)
+		bdev++;
+	return !*bdev;
 }
 
-void kw_bdev_remove(struct kw_bdev *bdev)
+/* With the bdevs above it, which keep their handles until they are destroyed. */
+/* NOLINTNEXTLINE(misc-no-recursion): KW_STACK_DEPTH_MAX bounds it. */
+static void fence(struct kw_bdev_state *state)
 {
-	struct kw_bdev_state *state = bdev->state;
+	const struct kw_bdev_handle *handle;
 
-	withdraw(bdev);
-	if (!kw_control_wait(has_one_reference, state, KW_DRAIN_TIMEOUT_MS)) {
-		atomic_store(&state->fenced, true);
-		kw_log(KW_LOG_WARNING,
-		       "bdev '%s' is still in use %d ms after its removal; it takes no new I/O, "
-		       "and "
-		       "will be released when the rest has ended",
-		       state->name, KW_DRAIN_TIMEOUT_MS);
+	atomic_store(&state->fenced, true);
+	kw_channels_alert(state);
+	TAILQ_FOREACH(handle, &state->handles, link) {
+		if (handle->user.stacked && handle->user.stacked->state)
+			fence(handle->user.stacked->state);
 	}
-	release(state);
+}
+
+void kw_bdev_remove_all(struct kw_bdev **bdevs)
+{
+	for (size_t i = 0; bdevs[i]; i++)
+		withdraw(bdevs[i]);
+	kw_control_wait(are_unused, (void *)bdevs, KW_DRAIN_TIMEOUT_MS);
+	for (size_t i = 0; bdevs[i]; i++) {
+		struct kw_bdev_state *state = bdevs[i]->state;
+
+		if (state->references > 1) {
+			fence(state);
+			kw_log(KW_LOG_WARNING,
+			       "bdev '%s' is still in use %d ms after its removal; it takes no new "
+			       "I/O, and will be released when the rest has ended",
+			       state->name, KW_DRAIN_TIMEOUT_MS);
+		}
+		kw_state_release(state);
+	}
 }
 
 void kw_bdev_module_register(struct kw_bdev_module *module)
@@ -315,7 +348,7 @@ void kw_bdev_module_register(struct kw_bdev_module *module)
 static bool everything_is_gone(void *unused)
 {
 	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
-		if (!module->has_stopped())
+		if (module->has_stopped && !module->has_stopped())
 			return false;
 	}
 	return live_count == 0;
@@ -324,80 +357,15 @@ static bool everything_is_gone(void *unused)
 bool kw_bdev_shutdown(void)
 {
 	uint32_t extra_ms = 0;
-	struct kw_bdev *bdev;
+	const struct kw_bdev_state *newest;
 
-	while ((bdev = kw_bdev_next(NULL)))
-		kw_bdev_unregister(bdev);
+	/* So that no stacked bdev reports the loss of its base. */
+	while ((newest = TAILQ_LAST(&registered, state_list)))
+		kw_bdev_unregister(newest->bdev);
 	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
-		module->stop();
+		if (module->stop)
+			module->stop();
 		extra_ms = KW_MAX(extra_ms, module->extra_stop_ms);
 	}
 	return kw_control_wait(everything_is_gone, NULL, KW_DRAIN_TIMEOUT_MS + extra_ms);
-}
-
-/* Handles */
-
-/* A claim excludes every other handle, so it can only be the first. */
-static const char *claimant(const struct kw_bdev *bdev)
-{
-	const struct kw_bdev_handle *first = TAILQ_FIRST(&bdev->state->handles);
-
-	return first ? first->user.claimed_by : NULL;
-}
-
-bool kw_bdev_is_claimed(const struct kw_bdev *bdev)
-{
-	return claimant(bdev) != NULL;
-}
-
-static int check_access(const struct kw_bdev *bdev, bool exclusive, struct kw_error *err)
-{
-	if (kw_bdev_is_claimed(bdev))
-		return kw_fail(err, -EBUSY, "bdev '%s' is claimed by %s; remove it there first",
-			       bdev->info.name, claimant(bdev));
-	if (exclusive && !TAILQ_EMPTY(&bdev->state->handles))
-		return kw_fail(err, -EBUSY,
-			       "bdev '%s' is open, so it cannot be claimed; stop its users first",
-			       bdev->info.name);
-	return 0;
-}
-
-struct kw_bdev_handle *kw_bdev_open(const char *name, const struct kw_bdev_user *user,
-				    struct kw_error *err)
-{
-	struct kw_bdev *bdev = kw_bdev_find(name, NULL, err);
-
-	if (!bdev || check_access(bdev, user->claimed_by != NULL, err) < 0)
-		return NULL;
-
-	struct kw_bdev_handle *handle = calloc(1, sizeof(*handle));
-
-	if (!handle) {
-		kw_error_set(err, -ENOMEM, "no memory to open bdev '%s'", name);
-		return NULL;
-	}
-	handle->bdev = bdev;
-	handle->user = *user;
-	TAILQ_INSERT_TAIL(&bdev->state->handles, handle, link);
-	bdev->state->references++;
-	return handle;
-}
-
-void kw_bdev_disown(struct kw_bdev_handle *handle)
-{
-	if (!handle->disowned)
-		TAILQ_REMOVE(&handle->bdev->state->handles, handle, link);
-	handle->disowned = true;
-}
-
-void kw_bdev_close(struct kw_bdev_handle *handle)
-{
-	kw_bdev_disown(handle);
-	release(handle->bdev->state);
-	free(handle);
-}
-
-const struct kw_bdev_info *kw_bdev_handle_info(const struct kw_bdev_handle *handle)
-{
-	return &handle->bdev->info;
 }

@@ -5,6 +5,7 @@
 #include "bdev/layer.h"
 
 #include <stdio.h>
+#include <string.h>
 
 static const struct kw_io_stats nothing;
 
@@ -90,23 +91,42 @@ static void collect_total(struct kw_bdev_state *state, struct kw_io_stats *total
 	pthread_mutex_unlock(&state->channels_lock);
 }
 
-void kw_stats_attach(struct kw_channel *channel)
+void kw_stats_keep(struct kw_channel *channel)
 {
-	struct kw_bdev_state *state = channel->public.bdev->state;
-
-	pthread_mutex_lock(&state->channels_lock);
-	TAILQ_INSERT_TAIL(&state->channels, channel, link);
-	pthread_mutex_unlock(&state->channels_lock);
+	collect_channel(channel, &channel->public.bdev->state->closed_stats, 0);
 }
 
-void kw_stats_detach(struct kw_channel *channel)
-{
-	struct kw_bdev_state *state = channel->public.bdev->state;
+/* Live upgrade. The bytes are the structure, so a new counter goes at its end. */
 
+static_assert(offsetof(struct kw_io_stats, errors) == 160,
+	      "a live upgrade passes these as they are, so add only at the end");
+
+json_t *kw_stats_pack(struct kw_bdev *bdev, struct kw_parcel *parcel)
+{
+	struct kw_io_stats total = {0};
+
+	collect_total(bdev->state, &total, 0);
+	bool has_counted = total.errors > 0;
+
+	for (int i = 0; i < KW_STAT_KINDS; i++)
+		has_counted |= total.kinds[i].ops > 0;
+	return has_counted ? kw_parcel_put_bytes(parcel, &total, sizeof(total)) : json_null();
+}
+
+int kw_stats_unpack(struct kw_bdev *bdev, json_t *packed, const struct kw_parcel *parcel)
+{
+	struct kw_bdev_state *state = bdev->state;
+	struct kw_io_stats total = {0};
+	size_t length;
+	const void *bytes = kw_parcel_bytes(parcel, packed, &length);
+
+	if (!bytes)
+		return -1;
+	memcpy(&total, bytes, KW_MIN(length, sizeof(total)));
 	pthread_mutex_lock(&state->channels_lock);
-	collect_channel(channel, &state->closed_stats, 0);
-	TAILQ_REMOVE(&state->channels, channel, link);
+	add_stats(&state->closed_stats, &total, &nothing);
 	pthread_mutex_unlock(&state->channels_lock);
+	return 0;
 }
 
 /* Reports */
@@ -122,14 +142,12 @@ static void put_number(json_t *object, const char *prefix, const char *word, con
 
 static void put_stats(json_t *object, const struct kw_io_stats *stats, uint32_t block_size)
 {
-	/* There is no copy operation, but clients expect its figures. */
 	static const char *const verbs[] = {"read", "write", "unmap", "copy"};
 	static const char *const participles[] = {"read", "written", "unmapped", "copied"};
 	json_t *errors = json_object();
 
 	for (size_t i = 0; i < KW_COUNT_OF(verbs); i++) {
-		const struct kw_kind_stats *kind =
-			i < KW_STAT_KINDS ? &stats->kinds[i] : nothing.kinds;
+		const struct kw_kind_stats *kind = &stats->kinds[i];
 
 		put_number(object, "bytes_", participles[i], "", kind->blocks * block_size);
 		put_number(object, "num_", verbs[i], "_ops", kind->ops);

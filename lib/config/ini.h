@@ -41,6 +41,12 @@ enum kw_ini_type {
 	KW_INI_MIB,	/* Gives num_blocks, once block_size is known. */
 	KW_INI_COPIES,	/* The call is made this often, for disks named after the section. */
 	KW_INI_SWITCH,	/* The call is made only if this is true. */
+	KW_INI_LABEL,	/* Means nothing. */
+	KW_INI_PORTAL,	/* host[:port][@cpumask], giving host and port. */
+	KW_INI_CHAP,	/* A word that sets some of the CHAP flags. */
+	KW_INI_DIGEST,	/* Likewise for the digests. */
+	KW_INI_TAG,	/* The name of a numbered section, giving its number. */
+	KW_INI_OWN_TAG, /* The same for the section that it is in, so it needs no line. */
 };
 
 /* One value of a key. */
@@ -49,6 +55,7 @@ struct kw_ini_field {
 	enum kw_ini_type type;
 	bool optional;
 	const char *fallback; /* Stands for an optional value, or a whole key, that is left out. */
+	const char *section;  /* For a tag: what precedes the number. */
 };
 
 /* Tables of keys and of sections end with an entry that has no name. */
@@ -59,6 +66,9 @@ struct kw_ini_key {
 	/* Each line is a call. Otherwise adjacent keys with the same method share one call. */
 	bool repeats;
 	bool required;
+	/* Each line adds to this parameter: an object, or the value itself if it takes only one. */
+	const char *list;
+	const char *number; /* Digits follow the key's name, and give this member of the object. */
 	const char *inherits; /* A key of the section whose value every call of this one takes. */
 	const char *warning;  /* Logged for an ignored key that users may rely on. */
 };
@@ -69,6 +79,7 @@ struct kw_ini_section {
 	const struct kw_ini_key *keys;
 	bool repeats; /* Each is an object. Otherwise sections of this name are read as one. */
 	const char *feature; /* In place of `keys`: the SPDK method for a feature that we lack. */
+	bool has_secrets;    /* A stray word in it is not logged. */
 };
 
 /* In the order in which their calls must be made. */

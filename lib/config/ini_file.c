@@ -27,10 +27,22 @@ static bool is_in(const struct kw_ini_entry *entry, const struct kw_ini_section 
 	return section->repeats || rest[strspn(rest, "0123456789")] == '\0';
 }
 
+static bool is_key(const char *text, const struct kw_ini_key *key)
+{
+	size_t length = strlen(key->name);
+
+	if (strncasecmp(text, key->name, length) != 0)
+		return false;
+
+	size_t digits = strspn(text + length, "0123456789");
+
+	return text[length + digits] == '\0' && (digits > 0) == (key->number != NULL);
+}
+
 static const struct kw_ini_key *find_key(const struct kw_ini_section *section, const char *name)
 {
 	for (const struct kw_ini_key *key = section->keys; key->name; key++) {
-		if (strcasecmp(key->name, name) == 0)
+		if (is_key(name, key))
 			return key;
 	}
 	return NULL;
@@ -40,7 +52,7 @@ static const struct kw_ini_entry *
 find_entry(const struct group *group, const struct kw_ini_entry *from, const struct kw_ini_key *key)
 {
 	for (; from < group->end; from++) {
-		if (strcasecmp(from->key.text, key->name) == 0 && is_in(from, group->section))
+		if (is_key(from->key.text, key) && is_in(from, group->section))
 			return from;
 	}
 	return NULL;
@@ -89,16 +101,66 @@ static int store_entry(const struct group *group, const struct kw_ini_key *key,
 	return 0;
 }
 
-/* Stores a key that has one value for the whole section. */
+static int store_own_tag(const struct group *group, const struct kw_ini_field *field, json_t *call)
+{
+	if (kw_ini_store(call, field, group->begin->section, group->err) == 0)
+		return 0;
+	kw_error_prefix(group->err, "%s: line %u", group->source->path, group->begin->section_line);
+	return -1;
+}
+
+static int append_item(const struct group *group, const struct kw_ini_key *key,
+		       const struct kw_ini_entry *entry, json_t *list)
+{
+	const struct kw_ini_field number = {.param = key->number, .type = KW_INI_NUMBER};
+	json_t *holder = json_pack("{s:{}}", "params");
+	json_t *item = json_object_get(holder, "params");
+	int status =
+		holder ? store_entry(group, key, entry, holder) : kw_config_no_memory(group->err);
+
+	if (status == 0 && key->number) {
+		status = kw_ini_store(holder, &number, entry->key.text + strlen(key->name),
+				      group->err);
+		if (status != 0)
+			kw_source_blame(group->source, entry->key.offset, group->err);
+	} else if (!key->fields[1].param) {
+		item = json_object_get(item, key->fields[0].param);
+	}
+	if (status == 0 && json_array_append(list, item) != 0)
+		status = kw_config_no_memory(group->err);
+	json_decref(holder);
+	return status;
+}
+
+static int store_list(const struct group *group, const struct kw_ini_key *key, json_t *call)
+{
+	json_t *list = json_array();
+
+	if (json_object_set_new(json_object_get(call, "params"), key->list, list) != 0)
+		return kw_config_no_memory(group->err);
+	for (const struct kw_ini_entry *entry = find_entry(group, group->begin, key); entry;
+	     entry = find_entry(group, entry + 1, key)) {
+		if (append_item(group, key, entry, list) != 0)
+			return -1;
+	}
+	return 0;
+}
+
+/* Stores a key that has one value, or one list, for the whole section. */
 static int store_setting(const struct group *group, const struct kw_ini_key *key, json_t *call)
 {
 	const struct kw_ini_field *field = &key->fields[0];
 	const struct kw_ini_entry *first = find_entry(group, group->begin, key);
 
+	if (field->type == KW_INI_OWN_TAG)
+		return store_own_tag(group, field, call);
 	if (!first && key->required)
-		return kw_fail(group->err, -EINVAL, "%s: line %u: [%.64s] has no %s; add that key",
+		return kw_fail(group->err, -EINVAL,
+			       "%s: line %u: [%.64s] has no %s%s; add that key",
 			       group->source->path, group->begin->section_line,
-			       group->begin->section, key->name);
+			       group->begin->section, key->name, key->number ? "0" : "");
+	if (key->list)
+		return store_list(group, key, call);
 	if (!first)
 		return field->fallback ? kw_ini_store(call, field, field->fallback, group->err) : 0;
 	for (const struct kw_ini_entry *entry = first; entry;
@@ -225,7 +287,8 @@ static bool check_known(const struct kw_source *source, const struct kw_ini_entr
 
 	if (!key || key->warning)
 		kw_log(KW_LOG_WARNING, "%s: line %u: ignoring %.64s in [%.64s]: %s", source->path,
-		       entry->line, entry->key.text, entry->section,
+		       entry->line, section->has_secrets ? "a line" : entry->key.text,
+		       entry->section,
 		       key ? key->warning : (section->name ? "no such key" : "no such section"));
 	return key != NULL;
 }
@@ -259,4 +322,33 @@ int kw_ini_translate(const struct kw_source *source, json_t *calls, struct kw_er
 	free(ini.entries);
 	free(ini.words);
 	return status;
+}
+
+json_t *kw_config_read_section(const char *path, const char *name, struct kw_error *err)
+{
+	struct kw_source source;
+	struct kw_ini ini = {0};
+	struct group group = {
+		.source = &source, .section = kw_ini_sections, .calls = json_array(), .err = err};
+
+	while (strcmp(group.section->name, name) != 0)
+		group.section++;
+
+	int status = kw_source_read(&source, path, err);
+
+	if (status == 0)
+		status = group.calls ? kw_ini_parse(&source, &ini, err) : kw_config_no_memory(err);
+	for (size_t i = 0; status == 0 && i < ini.count; i++) {
+		if (is_in(&ini.entries[i], group.section))
+			check_known(&source, &ini.entries[i]);
+	}
+	if (status == 0)
+		status = translate_section(&group, &ini);
+	free(ini.entries);
+	free(ini.words);
+	free(source.text);
+	if (status == 0)
+		return group.calls;
+	json_decref(group.calls);
+	return NULL;
 }

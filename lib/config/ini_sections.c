@@ -19,6 +19,14 @@
 #define FILE_DISK(key, call) \
 	{KEY(key, call, TEXT("filename"), TEXT("name"), OPTIONAL("block_size", KW_INI_NUMBER)), \
 	 .repeats = true}
+#define RATE_LIMIT(key, param) \
+	{KEY(key, "bdev_set_qos_limit", TEXT("name"), NUMBER(param)), .repeats = true}
+#define ISCSI_OPTION(key, ...) {KEY(key, "iscsi_set_options", __VA_ARGS__)}
+#define NODE_KEY(key, ...) KEY(key, "iscsi_create_target_node", __VA_ARGS__)
+#define CHAP_WORDS SPECIAL("None|Auto|CHAP|Mutual", KW_INI_CHAP), OPTIONAL("Mutual", KW_INI_CHAP)
+#define TAG(name, of) {.param = (name), .type = KW_INI_TAG, .section = (of)}
+#define OWN_TAG(of, call) \
+	{KEY("", call, {.param = "tag", .type = KW_INI_OWN_TAG, .section = (of)}), .required = true}
 #define LACKING(section, owner, method) {section, owner, .feature = (method)}
 
 const struct kw_ini_section kw_ini_sections[] = {
@@ -64,7 +72,10 @@ const struct kw_ini_section kw_ini_sections[] = {
 		 .repeats = true})},
 	{"AIO", "bdev", KEYS(FILE_DISK("AIO", "bdev_aio_create"))},
 	{"URING", "bdev", KEYS(FILE_DISK("URING", "bdev_uring_create"))},
-	LACKING("Ceph", "bdev", "bdev_rbd_create"),
+	{"Ceph", "bdev", KEYS(
+		{KEY("Ceph", "bdev_rbd_create", TEXT("pool_name"), TEXT("rbd_name"),
+		     BLOCK_SIZE_OR_512),
+		 .repeats = true})},
 	LACKING("Pmem", "bdev", "bdev_pmem_create"),
 	LACKING("VirtioUser", "bdev", "bdev_virtio_attach_controller"),
 	LACKING("VirtioPci", "bdev", "bdev_virtio_attach_controller"),
@@ -74,11 +85,16 @@ const struct kw_ini_section kw_ini_sections[] = {
 		     OPTIONAL("split_size_mb", KW_INI_NUMBER)),
 		 .repeats = true})},
 	LACKING("RAID", "bdev", "bdev_raid_create"),
-	LACKING("BdevError", "bdev", "bdev_error_create"),
+	{"BdevError", "bdev", KEYS(
+		{KEY("BdevError", "bdev_error_create", TEXT("base_name")), .repeats = true})},
 	LACKING("Passthru", "bdev", "bdev_passthru_create"),
 	LACKING("OCF", "bdev", "bdev_ocf_create"),
 	LACKING("Crypto", "bdev", "bdev_crypto_create"),
-	LACKING("QoS", "bdev", "bdev_set_qos_limit"),
+	{"QoS", "bdev", KEYS(
+		RATE_LIMIT("Limit_IOPS", "rw_ios_per_sec"),
+		RATE_LIMIT("Limit_BPS", "rw_mbytes_per_sec"),
+		RATE_LIMIT("Limit_Read_BPS", "r_mbytes_per_sec"),
+		RATE_LIMIT("Limit_Write_BPS", "w_mbytes_per_sec"))},
 	{"Nvmf", "nvmf", KEYS(
 		{KEY("MaxSubsystems", "nvmf_set_max_subsystems", NUMBER("max_subsystems"))},
 		{KEY("AdminCmdPassthruIdentifyCtrlr", "nvmf_set_config",
@@ -115,13 +131,74 @@ const struct kw_ini_section kw_ini_sections[] = {
 		{KEY("Listen", "nvmf_subsystem_add_listener", TEXT("listen_address.trtype"),
 		     SPECIAL("address:port", KW_INI_ADDRESS)),
 		 .repeats = true, .inherits = "NQN"})},
-	LACKING("VhostScsi", "vhost", "vhost_create_scsi_controller"),
-	LACKING("VhostBlk", "vhost", "vhost_create_blk_controller"),
+	/* It listens only once it has its disks, or a waiting guest's commands would fail. */
+	{"VhostScsi", "vhost", .repeats = true, KEYS(
+		{KEY("Name", "vhost_create_scsi_controller", TEXT("ctrlr")), .required = true},
+		{KEY("Cpumask", "vhost_create_scsi_controller", TEXT("cpumask"))},
+		{KEY("", "vhost_create_scsi_controller",
+		     {.param = "delay", .type = KW_INI_BOOL, .fallback = "Yes"})},
+		{KEY("Target", "vhost_scsi_controller_add_target", NUMBER("scsi_target_num"),
+		     TEXT("bdev_name")),
+		 .repeats = true, .inherits = "Name"},
+		{KEY("Name", "vhost_start_scsi_controller", TEXT("ctrlr"))})},
+	{"VhostBlk", "vhost", .repeats = true, KEYS(
+		{KEY("Name", "vhost_create_blk_controller", TEXT("ctrlr")), .required = true},
+		{KEY("Dev", "vhost_create_blk_controller", TEXT("dev_name")), .required = true},
+		{KEY("ReadOnly", "vhost_create_blk_controller", BOOL("readonly"))},
+		{KEY("PackedRing", "vhost_create_blk_controller", BOOL("packed_ring"))},
+		{KEY("Cpumask", "vhost_create_blk_controller", TEXT("cpumask"))})},
 	LACKING("VhostNvme", "vhost", "vhost_create_nvme_controller"),
-	LACKING("PortalGroup", "iscsi", "iscsi_create_portal_group"),
-	LACKING("InitiatorGroup", "iscsi", "iscsi_create_initiator_group"),
-	LACKING("AuthGroup", "iscsi", "iscsi_create_auth_group"),
-	LACKING("TargetNode", "iscsi", "iscsi_create_target_node"),
+	{"iSCSI", "iscsi", KEYS(
+		ISCSI_OPTION("NodeBase", TEXT("node_base")),
+		ISCSI_OPTION("AuthFile", TEXT("auth_file")),
+		ISCSI_OPTION("MaxSessions", NUMBER("max_sessions")),
+		ISCSI_OPTION("MaxConnectionsPerSession", NUMBER("max_connections_per_session")),
+		ISCSI_OPTION("MaxQueueDepth", NUMBER("max_queue_depth")),
+		ISCSI_OPTION("DefaultTime2Wait", NUMBER("default_time2wait")),
+		ISCSI_OPTION("DefaultTime2Retain", NUMBER("default_time2retain")),
+		ISCSI_OPTION("FirstBurstLength", NUMBER("first_burst_length")),
+		ISCSI_OPTION("ImmediateData", BOOL("immediate_data")),
+		ISCSI_OPTION("AllowDuplicateIsid", BOOL("allow_duplicated_isid")),
+		ISCSI_OPTION("ErrorRecoveryLevel", NUMBER("error_recovery_level")),
+		ISCSI_OPTION("Timeout", NUMBER("nop_timeout")),
+		ISCSI_OPTION("NopInInterval", NUMBER("nop_in_interval")),
+		ISCSI_OPTION("DiscoveryAuthMethod", CHAP_WORDS),
+		ISCSI_OPTION("DiscoveryAuthGroup", TAG("chap_group", "AuthGroup")),
+		{.name = "MinConnectionsPerCore"},
+		{.name = "Comment"})},
+	{"PortalGroup", "iscsi", .repeats = true, KEYS(
+		OWN_TAG("PortalGroup", "iscsi_create_portal_group"),
+		{KEY("Portal", "iscsi_create_portal_group", SPECIAL("label", KW_INI_LABEL),
+		     SPECIAL("address:port", KW_INI_PORTAL)),
+		 .list = "portals", .required = true},
+		{.name = "Comment"})},
+	{"InitiatorGroup", "iscsi", .repeats = true, KEYS(
+		OWN_TAG("InitiatorGroup", "iscsi_create_initiator_group"),
+		{KEY("InitiatorName", "iscsi_create_initiator_group", TEXT("name")),
+		 .list = "initiators", .required = true},
+		{KEY("Netmask", "iscsi_create_initiator_group", TEXT("netmask")),
+		 .list = "netmasks", .required = true},
+		{.name = "Comment"})},
+	{"AuthGroup", "iscsi", .repeats = true, .has_secrets = true, KEYS(
+		OWN_TAG("AuthGroup", "iscsi_create_auth_group"),
+		{KEY("Auth", "iscsi_create_auth_group", TEXT("user"), TEXT("secret"),
+		     OPTIONAL("muser", KW_INI_TEXT), OPTIONAL("msecret", KW_INI_TEXT)),
+		 .list = "secrets"},
+		{.name = "Comment"})},
+	{"TargetNode", "iscsi", .repeats = true, KEYS(
+		{NODE_KEY("TargetName", TEXT("name")), .required = true},
+		{NODE_KEY("TargetAlias", {.param = "alias_name", .fallback = ""})},
+		{NODE_KEY("Mapping", TAG("pg_tag", "PortalGroup"), TAG("ig_tag", "InitiatorGroup")),
+		 .list = "pg_ig_maps", .required = true},
+		{NODE_KEY("LUN", TEXT("bdev_name")),
+		 .list = "luns", .number = "lun_id", .required = true},
+		{NODE_KEY("AuthMethod", CHAP_WORDS)},
+		{NODE_KEY("AuthGroup", TAG("chap_group", "AuthGroup"))},
+		{NODE_KEY("UseDigest", SPECIAL("Auto|Header|Data", KW_INI_DIGEST),
+			  OPTIONAL("Data", KW_INI_DIGEST))},
+		{NODE_KEY("QueueDepth",
+			  {.param = "queue_depth", .type = KW_INI_NUMBER, .fallback = "0"})},
+		{.name = "Comment"})},
 	{0},
 };
 /* clang-format on */

@@ -121,6 +121,63 @@ static int put_address(json_t *params, const char *text, struct kw_error *err)
 	return put_text(params, "listen_address.trsvcid", colon + 1, strlen(colon + 1), err);
 }
 
+static int put_portal(json_t *params, const char *text, struct kw_error *err)
+{
+	const char *end = strchrnul(text, '@');
+	const char *colon = text + strcspn(text, text[0] == '[' ? "]@" : ":@");
+
+	colon += *colon == ']';
+	if (colon == text || (colon < end && (*colon != ':' || strchr(colon + 1, ':'))))
+		return kw_fail(err, -EINVAL,
+			       "'%.64s' is not ADDRESS[:PORT], with an IPv6 address in brackets",
+			       text);
+	if (put_text(params, "host", text, colon - text, err) != 0)
+		return -1;
+	if (colon == end)
+		return put(params, "port", json_string("3260"), err);
+	return put_text(params, "port", colon + 1, end - colon - 1, err);
+}
+
+static int put_chap(json_t *params, const char *text, struct kw_error *err)
+{
+	bool is_mutual = strcasecmp(text, "Mutual") == 0;
+
+	if (is_mutual && put(params, "mutual_chap", json_true(), err) != 0)
+		return -1;
+	if (is_mutual || strcasecmp(text, "CHAP") == 0)
+		return put(params, "require_chap", json_true(), err);
+	if (strcasecmp(text, "None") == 0)
+		return put(params, "disable_chap", json_true(), err);
+	if (strcasecmp(text, "Auto") == 0)
+		return 0;
+	return kw_fail(err, -EINVAL, "'%.64s' is not None, Auto, CHAP or Mutual", text);
+}
+
+static int put_digest(json_t *params, const char *text, struct kw_error *err)
+{
+	if (strcasecmp(text, "Header") == 0)
+		return put(params, "header_digest", json_true(), err);
+	if (strcasecmp(text, "Data") == 0)
+		return put(params, "data_digest", json_true(), err);
+	if (strcasecmp(text, "Auto") == 0)
+		return 0;
+	return kw_fail(err, -EINVAL, "'%.64s' is not Auto, Header or Data", text);
+}
+
+/* None gives 0, which the methods refuse where they need a group. */
+static int put_tag(json_t *params, const struct kw_ini_field *field, const char *text,
+		   struct kw_error *err)
+{
+	size_t length = strlen(field->section);
+
+	if (strcasecmp(text, "None") == 0)
+		return put(params, field->param, json_integer(0), err);
+	if (strncasecmp(text, field->section, length) != 0 || !isdigit((unsigned char)text[length]))
+		return kw_fail(err, -EINVAL, "'%.64s' is not %s and a number, as in %s1", text,
+			       field->section, field->section);
+	return put_number(params, field->param, text + length, INT32_MAX, err);
+}
+
 int kw_ini_store(json_t *call, const struct kw_ini_field *field, const char *text,
 		 struct kw_error *err)
 {
@@ -137,6 +194,17 @@ int kw_ini_store(json_t *call, const struct kw_ini_field *field, const char *tex
 		return put_prchk(params, text, err);
 	case KW_INI_ADDRESS:
 		return put_address(params, text, err);
+	case KW_INI_LABEL:
+		return 0;
+	case KW_INI_PORTAL:
+		return put_portal(params, text, err);
+	case KW_INI_CHAP:
+		return put_chap(params, text, err);
+	case KW_INI_DIGEST:
+		return put_digest(params, text, err);
+	case KW_INI_TAG:
+	case KW_INI_OWN_TAG:
+		return put_tag(params, field, text, err);
 	/* These three wait in the call for kw_ini_emit(). */
 	case KW_INI_MIB:
 		return put_number(call, "mib", text, MAX_MIB, err);

@@ -1,5 +1,6 @@
 /* Translates SPDK's JSON configuration into calls. */
 #include "config/nvmet.h"
+#include "config/record.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -50,7 +51,7 @@ static int check_shape(struct walk *walk, json_t *object, const char *at, const 
 				"unknown key \"%.64s\"; only \"%s\" and \"%s\" belong here", key,
 				name, body);
 	}
-	if (!json_is_string(json_object_get(object, name)))
+	if (!kw_json_text(json_object_get(object, name)))
 		return kw_json_fail(walk->file, at, "expected {\"%s\": \"NAME\", \"%s\": ...}",
 				    name, body);
 	return 0;
@@ -93,7 +94,14 @@ static int visit_subsystem(struct walk *walk, json_t *subsystem, const char *at)
 static int visit_root(struct walk *walk, json_t *root)
 {
 	const char *at = walk->file->plain + strspn(walk->file->plain, " \t\n");
+	json_t *version = json_object_get(root, KW_STATE_VERSION_KEY);
 
+	if (version && json_integer_value(version) != KW_STATE_VERSION)
+		return kw_json_fail(
+			walk->file, kw_json_find_member(root, at, KW_STATE_VERSION_KEY),
+			"this release reads only version %d of a state file, written as a "
+			"whole number; for a later one, use the release that wrote it",
+			KW_STATE_VERSION);
 	if (kw_nvmet_recognise(root))
 		return kw_nvmet_translate(walk->file, root);
 	if (!json_is_object(root) ||

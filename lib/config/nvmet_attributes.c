@@ -76,9 +76,9 @@ static const struct attribute *const attributes[] = {
 		{"device.uuid", TEXT},
 		{"device.nguid", TEXT},
 		TUNING("buffered_io", OFF),
-		FEATURE("ana_grpid", "0|1", "asymmetric namespace access"),
-		FEATURE("ana.grpid", "1", "asymmetric namespace access"),
-		FEATURE("resv.enable", OFF, "reservations"),
+		{"ana_grpid", NUMBER},
+		{"ana.grpid", NUMBER},
+		{"resv.enable", FLAG},
 		{0},
 	},
 	[KW_NVMET_PASSTHRU] = (const struct attribute[]){
@@ -100,7 +100,7 @@ static const struct attribute *const attributes[] = {
 		 .feature = "a transport other than tcp and rdma"},
 		FEATURE("addr.adrfam", "ipv4|ipv6", "an address family other than ipv4 and ipv6"),
 		FEATURE("addr.treq", "|not specified|not required", "TLS"),
-		FEATURE("addr.tsas", "|none|reserved|connected", "TLS or RDMA datagrams"),
+		FEATURE("addr.tsas", "|none|reserved|connected", "TLS (or RDMA datagrams)"),
 		TUNING("param.inline_data_size", "-1|4096|16384"),
 		TUNING("param.max_queue_size", "-1|128|1024"),
 		TUNING("param.mdts", "-1|0"),
@@ -108,14 +108,21 @@ static const struct attribute *const attributes[] = {
 		{0},
 	},
 	[KW_NVMET_ANA_GROUP] = (const struct attribute[]){
-		{"grpid", NUMBER},
-		FEATURE("ana.state", "optimized", "asymmetric namespace access"),
+		{"grpid", NUMBER, .required = true},
+		FEATURE("ana.state", "optimized|non-optimized|inaccessible",
+			"the ANA state change or persistent-loss"),
 		{0},
 	},
 	[KW_NVMET_REFERRAL] = (const struct attribute[]){
-		FEATURE("enable", OFF, "a referral"),
+		{"enable", FLAG},
 		TUNING("name", "*"),
-		TUNING("addr", "*"),
+		{"addr.traddr", TEXT, .required = true},
+		{"addr.trsvcid", NUMBER, .required = true},
+		{"addr.trtype", TEXT, .required = true},
+		{"addr.adrfam", TEXT},
+		{"addr.treq", TEXT},
+		TUNING("addr.tsas", "*"),
+		TUNING("addr.portid", "*"),
 		{0},
 	},
 };
@@ -158,7 +165,7 @@ struct kw_nvmet_node kw_nvmet_member(struct kw_nvmet_node object, const char *na
 static bool matches(json_t *value, const char *pattern)
 {
 	char number[NAME_SIZE];
-	const char *text = json_is_string(value) ? json_string_value(value) : "?";
+	const char *text = kw_json_text(value) ? kw_json_text(value) : "?";
 
 	if (json_is_boolean(value))
 		text = json_is_true(value) ? "true" : "false";
@@ -171,16 +178,20 @@ static bool matches(json_t *value, const char *pattern)
 
 const char *kw_nvmet_text(struct kw_nvmet_node object, const char *name)
 {
-	return json_string_value(find(object, name).value);
+	return kw_json_text(find(object, name).value);
 }
 
 json_int_t kw_nvmet_number(struct kw_nvmet_node object, const char *name)
 {
 	json_t *value = find(object, name).value;
-	const char *text = json_string_value(value);
+	const char *text = kw_json_text(value);
+	double real = json_real_value(value);
 
 	if (json_is_integer(value))
 		return KW_MAX(json_integer_value(value), -1);
+	/* A script that computes a number may write it as 5.0. */
+	if (json_is_real(value) && real >= 0 && real <= UINT32_MAX && real == (uint32_t)real)
+		return (json_int_t)real;
 	if (!text || !*text || strlen(text) > MOST_DIGITS || text[strspn(text, "0123456789")])
 		return -1;
 	return strtoll(text, NULL, 10);
@@ -217,12 +228,25 @@ static const char *expectation(struct kw_nvmet_node object, const struct attribu
 static int refuse_feature(struct kw_json_file *file, struct kw_nvmet_node node,
 			  const struct attribute *attribute)
 {
-	const char *text = json_string_value(node.value);
+	const char *text = kw_json_text(node.value);
 	char shown[NAME_SIZE] = "";
 
 	/* A key must stay out of the log. */
-	if (text && !strstr(attribute->name, "key"))
+	if (strstr(attribute->name, "key"))
+		return kw_json_fail(file, node.at,
+				    "%s asks for %s, whose keys Keelway takes only from files; "
+				    "remove it, and use keyring_file_add_key and "
+				    "nvmf_subsystem_set_keys",
+				    attribute->name, attribute->feature);
+	if (text)
 		snprintf(shown, sizeof(shown), " \"%.32s\"", text);
+	if (strstr(attribute->feature, "TLS"))
+		return kw_json_fail(
+			file, node.at,
+			"%s asks for %s, but the file holds no pre-shared keys; correct "
+			"the value%s, or remove it, give the hosts a psk, and add the "
+			"listener with secure_channel",
+			attribute->name, attribute->feature, shown);
 	return kw_json_fail(file, node.at,
 			    "%s asks for %s, which Keelway lacks; correct the value%s, or remove "
 			    "it if the hosts can do without",

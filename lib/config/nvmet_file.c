@@ -10,6 +10,7 @@
 
 #define KERNEL_MODEL "Linux"
 #define KERNEL_MAX_NAMESPACES 1024
+#define KERNEL_MAX_ANA_GROUP 128
 #define KERNEL_MAX_FILE_BLOCK 4096
 #define ZFS_MAGIC 0x2fc12fc1
 #define ZFS_INODE_BLOCK 512
@@ -20,6 +21,8 @@ struct walk {
 	json_t *subsystems;	   /* By NQN: the parameters that create each. */
 	const char *nqn;	   /* Of the subsystem being read. */
 	struct kw_nvmet_node port; /* The one being read. */
+	bool uses_group[KERNEL_MAX_ANA_GROUP + 1];
+	const char *group_states[KERNEL_MAX_ANA_GROUP + 1]; /* On that port; NULL is optimized. */
 	bool has_tcp;
 	bool has_rdma;
 };
@@ -95,15 +98,37 @@ static int read_nguid(struct walk *walk, struct kw_nvmet_node ns, char *digits)
 	return 0;
 }
 
+static int check_ana_group(struct walk *walk, struct kw_nvmet_node object, const char *name,
+			   json_int_t group)
+{
+	if (group >= 1 && group <= KERNEL_MAX_ANA_GROUP)
+		return 0;
+	return kw_json_fail(walk->file, kw_nvmet_member(object, name).at, "%s must be from 1 to %d",
+			    name, KERNEL_MAX_ANA_GROUP);
+}
+
+/* nvmetcli saves the group twice, and restores ana_grpid last. There, 0 means the default. */
+static json_int_t read_ana_group(struct walk *walk, struct kw_nvmet_node ns)
+{
+	const char *name = kw_nvmet_number(ns, "ana_grpid") > 0 ? "ana_grpid" : "ana.grpid";
+	json_int_t group = kw_nvmet_number(ns, name) < 0 ? 1 : kw_nvmet_number(ns, name);
+
+	if (check_ana_group(walk, ns, name, group) != 0)
+		return -1;
+	walk->uses_group[group] = true;
+	return group;
+}
+
 static int add_namespace(struct walk *walk, struct kw_nvmet_node ns, json_int_t nsid)
 {
 	const char *path = kw_nvmet_text(ns, "device.path");
 	const char *uuid = kw_nvmet_text(ns, "device.uuid");
+	json_int_t group = read_ana_group(walk, ns);
 	char nguid[NGUID_DIGITS + 2] = "";
 	char name[64];
 	uuid_t parsed;
 
-	if (read_nguid(walk, ns, nguid) != 0)
+	if (group < 0 || read_nguid(walk, ns, nguid) != 0)
 		return -1;
 	if (uuid && uuid_parse(uuid, parsed) != 0)
 		return kw_json_fail(walk->file, kw_nvmet_member(ns, "device.uuid").at,
@@ -116,8 +141,9 @@ static int add_namespace(struct walk *walk, struct kw_nvmet_node ns, json_int_t 
 			       "block_size", optional_number(file_block_size(path)))) != 0)
 		return -1;
 	return add_call(walk, ns.at, "nvmf_subsystem_add_ns",
-			json_pack("{ss s{ss sI ss*}}", "nqn", walk->nqn, "namespace", "bdev_name",
-				  name, "nsid", nsid, "nguid", *nguid ? nguid : NULL));
+			json_pack("{ss s{ss sI ss* sI}}", "nqn", walk->nqn, "namespace",
+				  "bdev_name", name, "nsid", nsid, "nguid", *nguid ? nguid : NULL,
+				  "anagrpid", group));
 }
 
 static int visit_namespace(struct walk *walk, struct kw_nvmet_node ns)
@@ -165,6 +191,12 @@ static int visit_subsystem(struct walk *walk, struct kw_nvmet_node subsystem)
 	walk->nqn = kw_nvmet_text(subsystem, "nqn");
 	if (json_object_get(walk->subsystems, walk->nqn))
 		return kw_json_fail(walk->file, at, "an earlier subsystem has the same nqn");
+	/* The kernel never has both, and to guess could admit every host. */
+	if (kw_nvmet_flag(subsystem, "attr.allow_any_host") == 1 &&
+	    json_array_size(kw_nvmet_member(subsystem, "allowed_hosts").value) > 0)
+		return kw_json_fail(walk->file,
+				    kw_nvmet_member(subsystem, "attr.allow_any_host").at,
+				    "attr.allow_any_host must be 0 where there are allowed_hosts");
 	json_t *params = json_pack(
 		"{ss sb ss* ss si so* so*}", "nqn", walk->nqn, "allow_any_host",
 		kw_nvmet_flag(subsystem, "attr.allow_any_host") == 1, "serial_number",
@@ -174,6 +206,8 @@ static int visit_subsystem(struct walk *walk, struct kw_nvmet_node subsystem)
 		optional_number(kw_nvmet_number(subsystem, "attr.cntlid_max")));
 
 	json_object_set_new(params, "free_form_nqn", json_true());
+	/* The kernel always reports ANA, and hosts need every node of a subsystem to agree. */
+	json_object_set_new(params, "ana_reporting", json_true());
 	if (json_object_set_new(walk->subsystems, walk->nqn, params) != 0)
 		return kw_config_no_memory(walk->file->err);
 	if (add_call(walk, at, "nvmf_create_subsystem", json_incref(params)) != 0 ||
@@ -183,30 +217,78 @@ static int visit_subsystem(struct walk *walk, struct kw_nvmet_node subsystem)
 	return visit_list(walk, subsystem, "namespaces", visit_namespace);
 }
 
+static json_t *address_of(struct kw_nvmet_node port)
+{
+	return json_pack("{ss ss ss* so*}", "trtype", kw_nvmet_text(port, "addr.trtype"), "traddr",
+			 kw_nvmet_text(port, "addr.traddr"), "adrfam",
+			 kw_nvmet_text(port, "addr.adrfam"), "trsvcid",
+			 json_sprintf("%lld", kw_nvmet_number(port, "addr.trsvcid")));
+}
+
+static json_t *list_group_states(const struct walk *walk)
+{
+	json_t *list = json_array();
+
+	for (int group = 1; group <= KERNEL_MAX_ANA_GROUP; group++) {
+		const char *state = walk->group_states[group];
+
+		if (state &&
+		    json_array_append_new(list, json_sprintf("%d:%s", group, state)) != 0) {
+			json_decref(list);
+			return NULL;
+		}
+	}
+	return list;
+}
+
 static int visit_listener(struct walk *walk, struct kw_nvmet_node subsystem)
 {
-	const char *nqn = json_string_value(subsystem.value);
+	const char *nqn = kw_json_text(subsystem.value);
 
 	if (!nqn || !json_object_get(walk->subsystems, nqn))
 		return kw_json_fail(walk->file, subsystem.at,
 				    "this is not the nqn of any subsystem in the file");
-	return add_call(
-		walk, kw_nvmet_member(walk->port, "addr").at, "nvmf_subsystem_add_listener",
-		json_pack("{ss s{ss ss ss* so*}}", "nqn", nqn, "listen_address", "trtype",
-			  kw_nvmet_text(walk->port, "addr.trtype"), "traddr",
-			  kw_nvmet_text(walk->port, "addr.traddr"), "adrfam",
-			  kw_nvmet_text(walk->port, "addr.adrfam"), "trsvcid",
-			  json_sprintf("%lld", kw_nvmet_number(walk->port, "addr.trsvcid"))));
+	return add_call(walk, kw_nvmet_member(walk->port, "addr").at, "nvmf_subsystem_add_listener",
+			json_pack("{ss so so}", "nqn", nqn, "listen_address",
+				  address_of(walk->port), "ana_groups", list_group_states(walk)));
 }
 
 static int visit_ana_group(struct walk *walk, struct kw_nvmet_node group)
 {
-	return kw_nvmet_check(walk->file, group, KW_NVMET_ANA_GROUP);
+	if (kw_nvmet_check(walk->file, group, KW_NVMET_ANA_GROUP) != 0)
+		return -1;
+	json_int_t id = kw_nvmet_number(group, "grpid");
+	const char *state = kw_nvmet_text(group, "ana.state");
+
+	if (check_ana_group(walk, group, "grpid", id) != 0)
+		return -1;
+	if (state && strcasecmp(state, "optimized") == 0)
+		walk->group_states[id] = NULL;
+	else if (state)
+		walk->group_states[id] =
+			strcasecmp(state, "inaccessible") == 0 ? "inaccessible" : "non_optimized";
+	return 0;
+}
+
+/* In the kernel, every group but the first is inaccessible on a port until it is given a state. */
+static int visit_ana_groups(struct walk *walk, struct kw_nvmet_node port)
+{
+	for (int id = 1; id <= KERNEL_MAX_ANA_GROUP; id++)
+		walk->group_states[id] = id > 1 && walk->uses_group[id] ? "inaccessible" : NULL;
+	return visit_list(walk, port, "ana_groups", visit_ana_group);
 }
 
 static int visit_referral(struct walk *walk, struct kw_nvmet_node referral)
 {
-	return kw_nvmet_check(walk->file, referral, KW_NVMET_REFERRAL);
+	if (kw_nvmet_flag(referral, "enable") == 0 || !kw_nvmet_member(referral, "enable").value)
+		return 0;
+	if (kw_nvmet_check(walk->file, referral, KW_NVMET_REFERRAL) != 0)
+		return -1;
+	const char *treq = kw_nvmet_text(referral, "addr.treq");
+
+	return add_call(walk, referral.at, "nvmf_discovery_add_referral",
+			json_pack("{so sb}", "address", address_of(referral), "secure_channel",
+				  treq && strcmp(treq, "required") == 0));
 }
 
 static int visit_port(struct walk *walk, struct kw_nvmet_node port)
@@ -219,7 +301,7 @@ static int visit_port(struct walk *walk, struct kw_nvmet_node port)
 		return 0;
 	}
 	if (kw_nvmet_check(walk->file, port, KW_NVMET_PORT) != 0 ||
-	    visit_list(walk, port, "ana_groups", visit_ana_group) != 0 ||
+	    visit_ana_groups(walk, port) != 0 ||
 	    visit_list(walk, port, "referrals", visit_referral) != 0)
 		return -1;
 	const char *trtype = kw_nvmet_text(port, "addr.trtype");

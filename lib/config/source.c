@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #define MAX_FILE_MIB 64U
-#define MAX_FILE_BYTES ((size_t)MAX_FILE_MIB * KW_KIB * KW_KIB)
 #define UTF8_BOM "\xef\xbb\xbf"
 
 static bool has_at(const struct kw_source *source, size_t offset, const char *bytes)
@@ -56,13 +55,13 @@ int kw_source_check_typography(const struct kw_source *source, size_t offset, st
 }
 
 /* Reads to the end without asking for the size, since a pipe has none. Gives a negative errno. */
-static int read_all(struct kw_source *source, int fd)
+static int read_all(struct kw_source *source, int fd, size_t max_bytes)
 {
 	size_t capacity = 0;
 
-	while (source->length <= MAX_FILE_BYTES) {
+	while (source->length <= max_bytes) {
 		if (source->length == capacity) {
-			capacity = KW_MIN(2 * capacity + BUFSIZ, MAX_FILE_BYTES + 1);
+			capacity = KW_MIN(2 * capacity + BUFSIZ, max_bytes + 1);
 			char *larger = realloc(source->text, capacity + 1);
 
 			if (!larger)
@@ -109,7 +108,8 @@ static void drop_bom_and_returns(struct kw_source *source)
 	source->length = length;
 }
 
-int kw_source_read(struct kw_source *source, const char *path, struct kw_error *err)
+int kw_source_read_up_to(struct kw_source *source, const char *path, unsigned int max_mib,
+			 struct kw_error *err)
 {
 	*source = (struct kw_source){.path = path};
 
@@ -118,14 +118,14 @@ int kw_source_read(struct kw_source *source, const char *path, struct kw_error *
 	if (fd < 0)
 		return kw_fail(err, -errno, "%s: cannot open the configuration file: %s", path,
 			       kw_strerror(errno));
-	int status = read_all(source, fd);
+	int status = read_all(source, fd, (size_t)max_mib * KW_MIB);
 
 	close(fd);
 	if (status == -EFBIG)
 		return kw_fail(err, status,
 			       "%s: larger than %u MiB, the limit for a configuration file; is it "
 			       "a disk image?",
-			       path, MAX_FILE_MIB);
+			       path, max_mib);
 	if (status != 0)
 		return kw_fail(err, status, "%s: cannot read the configuration file: %s", path,
 			       kw_strerror(status));
@@ -138,4 +138,9 @@ int kw_source_read(struct kw_source *source, const char *path, struct kw_error *
 		return kw_source_fail(source, strlen(source->text), err,
 				      "NUL byte; the file is damaged, or is not text");
 	return 0;
+}
+
+int kw_source_read(struct kw_source *source, const char *path, struct kw_error *err)
+{
+	return kw_source_read_up_to(source, path, MAX_FILE_MIB, err);
 }

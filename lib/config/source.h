@@ -14,6 +14,8 @@ struct kw_source {
 
 /* The caller frees `text`, even after a failure. */
 int kw_source_read(struct kw_source *source, const char *path, struct kw_error *err);
+int kw_source_read_up_to(struct kw_source *source, const char *path, unsigned int max_mib,
+			 struct kw_error *err);
 
 /* Fills in an error that begins with the file, line and column of the byte at `offset`. */
 #define kw_source_fail(source, offset, err, ...) \

@@ -109,32 +109,6 @@ static const struct kw_rpc_param iscsi_bdev_params[] = {
 	{0},
 };
 
-static const struct kw_rpc_param iscsi_params[] = {
-	KW_LACKING("auth_file", STRING, "-f", "File of CHAP secrets"),
-	KW_LACKING("require_chap", BOOL, "-r", "Require CHAP for discovery"),
-	KW_LACKING("mutual_chap", BOOL, "-m", "Require mutual CHAP for discovery"),
-	KW_LACKING("chap_group", UINT, "-g", "Secrets for discovery"),
-	KW_IGNORED("disable_chap", BOOL, "-d", "Never use CHAP for discovery"),
-	KW_IGNORED("node_base", STRING, "-b", "Prefix of target names"),
-	KW_IGNORED("nop_timeout", UINT, "-o", "Seconds to wait for a ping's answer"),
-	KW_IGNORED("nop_in_interval", UINT, "-n", "Seconds between pings"),
-	KW_IGNORED("max_sessions", UINT, "-a", "Limit on sessions"),
-	KW_IGNORED("max_queue_depth", UINT, "-q", "Limit on a session's commands"),
-	KW_IGNORED("max_connections_per_session", UINT, "-c", "Limit on a session's connections"),
-	KW_IGNORED("default_time2wait", UINT, "-w", "DefaultTime2Wait"),
-	KW_IGNORED("default_time2retain", UINT, "-v", "DefaultTime2Retain"),
-	KW_IGNORED("first_burst_length", UINT, "-s", "FirstBurstLength"),
-	KW_IGNORED("immediate_data", BOOL, "-i", "ImmediateData"),
-	KW_IGNORED("error_recovery_level", UINT, "-l", "ErrorRecoveryLevel"),
-	KW_IGNORED("allow_duplicated_isid", BOOL, "-p", "Let sessions share an ISID"),
-	KW_IGNORED("max_large_datain_per_connection", UINT, "-x", "Limit on large reads"),
-	KW_IGNORED("max_r2t_per_connection", UINT, "-k", "Limit on open R2Ts"),
-	KW_IGNORED("pdu_pool_size", UINT, "-u", "Number of PDU structures"),
-	KW_IGNORED("immediate_data_pool_size", UINT, "-j", "Number of immediate data buffers"),
-	KW_IGNORED("data_out_pool_size", UINT, "-z", "Number of Data-Out buffers"),
-	{0},
-};
-
 static const struct kw_rpc_param fsdev_params[] = {
 	KW_IGNORED("fsdev_io_pool_size", UINT, "#1", "Number of I/O structures"),
 	KW_IGNORED("fsdev_io_cache_size", UINT, "#2", "I/O structures cached by a thread"),
@@ -223,8 +197,6 @@ static const struct kw_rpc_method tuning_methods[] = {
 	{TUNING("bdev_raid_set_options", raid_params, ANY_STATE, "there is no RAID")},
 	{TUNING("bdev_iscsi_set_options", iscsi_bdev_params, ANY_STATE,
 		"there is no iSCSI initiator")},
-	{TUNING("iscsi_set_options", iscsi_params, STARTUP, "there is no iSCSI target"),
-	 .aliases = "set_iscsi_options"},
 	{TUNING("fsdev_set_opts", fsdev_params, ANY_STATE, "there are no file system devices")},
 	{TUNING("keyring_linux_set_options", keyring_params, STARTUP,
 		"the kernel's keyring is not used")},
@@ -242,6 +214,7 @@ static const struct kw_rpc_method tuning_methods[] = {
 		.params = get_socket_params,
 		.state = KW_RPC_ANY_STATE,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_socket_options,
 	},
 	{

@@ -99,18 +99,19 @@ void kw_cpuset_format(const cpu_set_t *cpus, char *text, size_t size)
 	text[length] = '\0';
 }
 
+/* Not numa_node_of_cpu(), which ends the process if it cannot allocate. */
 int kw_cpu_node(int cpu)
 {
-	/* libnuma fills its tables on first use, without a lock. */
-	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	char path[64];
 
 	if (cpu == KW_UNPINNED || numa_available() < 0)
 		return KW_ANY_NODE;
-	pthread_mutex_lock(&lock);
-	int node = numa_node_of_cpu(cpu);
-
-	pthread_mutex_unlock(&lock);
-	return node < 0 ? KW_ANY_NODE : node;
+	for (int node = 0; node <= numa_max_node(); node++) {
+		snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/node%d", cpu, node);
+		if (access(path, F_OK) == 0)
+			return node;
+	}
+	return KW_ANY_NODE;
 }
 
 void kw_cpus_reserve(const cpu_set_t *cpus)
@@ -153,6 +154,9 @@ int kw_thread_start(pthread_t *thread, const char *name, int cpu, void *(*run)(v
 	/* Blocking these would only lose the report of a crash. */
 	sigdelset(&all_signals, SIGSEGV);
 	sigdelset(&all_signals, SIGBUS);
+	sigdelset(&all_signals, SIGILL);
+	sigdelset(&all_signals, SIGFPE);
+	sigdelset(&all_signals, SIGTRAP);
 	pthread_sigmask(SIG_SETMASK, &all_signals, &old_signals);
 	int result = pthread_create(thread, &attributes, run, arg);
 
@@ -163,4 +167,14 @@ int kw_thread_start(pthread_t *thread, const char *name, int cpu, void *(*run)(v
 	snprintf(short_name, sizeof(short_name), "%s", name);
 	pthread_setname_np(*thread, short_name);
 	return 0;
+}
+
+int kw_thread_spawn(const char *name, void *(*run)(void *), void *arg)
+{
+	pthread_t thread;
+	int result = kw_thread_start(&thread, name, KW_UNPINNED, run, arg);
+
+	if (result == 0)
+		pthread_detach(thread);
+	return result;
 }

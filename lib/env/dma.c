@@ -13,6 +13,7 @@
 #define HINT_SHIFT 18
 
 static _Atomic uint64_t regions[KW_DMA_MAX_REGIONS];
+static bool is_optional[KW_DMA_MAX_REGIONS];
 static atomic_int regions_ever; /* No region has had a higher index. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static TAILQ_HEAD(, kw_dma_subscriber) subscribers = TAILQ_HEAD_INITIALIZER(subscribers);
@@ -54,12 +55,20 @@ int kw_dma_find(const void *address, size_t length)
 static int map(struct kw_dma_subscriber *subscriber, int index, uint64_t region,
 	       struct kw_error *err)
 {
-	return subscriber->map(subscriber, (void *)start_of(region), size_of(region),
-			       &subscriber->mappings[index], err);
+	if (subscriber->map(subscriber, (void *)start_of(region), size_of(region),
+			    &subscriber->mappings[index], err) == 0)
+		return 0;
+	if (!is_optional[index])
+		return -1;
+	kw_log(KW_LOG_WARNING, "Data will be copied on its way to a device: %s", err->message);
+	subscriber->mappings[index] = KW_DMA_NOT_MAPPED;
+	return 0;
 }
 
 static void unmap(struct kw_dma_subscriber *subscriber, int index, uint64_t region)
 {
+	if (subscriber->mappings[index] == KW_DMA_NOT_MAPPED)
+		return;
 	subscriber->unmap(subscriber, (void *)start_of(region), size_of(region),
 			  subscriber->mappings[index]);
 }
@@ -72,7 +81,7 @@ static void unmap_region(int index, uint64_t region, const struct kw_dma_subscri
 		unmap(subscriber, index, region);
 }
 
-static int add_region(uint64_t region, struct kw_error *err)
+static int add_region(uint64_t region, bool optional, struct kw_error *err)
 {
 	struct kw_dma_subscriber *subscriber;
 	int index = 0;
@@ -81,6 +90,7 @@ static int add_region(uint64_t region, struct kw_error *err)
 		index++;
 	if (index == KW_DMA_MAX_REGIONS)
 		return kw_fail(err, -ENOMEM, "all %d regions of I/O memory are in use", index);
+	is_optional[index] = optional;
 	TAILQ_FOREACH(subscriber, &subscribers, link) {
 		if (map(subscriber, index, region, err) < 0) {
 			unmap_region(index, region, subscriber);
@@ -93,7 +103,7 @@ static int add_region(uint64_t region, struct kw_error *err)
 	return 0;
 }
 
-int kw_dma_register(void *start, size_t size, struct kw_error *err)
+static int add_pages(void *start, size_t size, bool optional, struct kw_error *err)
 {
 	uint64_t region = (uintptr_t)start >> PAGE_SHIFT << COUNT_BITS | size >> PAGE_SHIFT;
 
@@ -101,10 +111,20 @@ int kw_dma_register(void *start, size_t size, struct kw_error *err)
 		return kw_fail(err, -EINVAL, "%zu bytes at %p are not whole pages under 1 TiB",
 			       size, start);
 	pthread_mutex_lock(&lock);
-	int result = add_region(region, err);
+	int result = add_region(region, optional, err);
 
 	pthread_mutex_unlock(&lock);
 	return result;
+}
+
+int kw_dma_register(void *start, size_t size, struct kw_error *err)
+{
+	return add_pages(start, size, false, err);
+}
+
+int kw_dma_offer(void *start, size_t size, struct kw_error *err)
+{
+	return add_pages(start, size, true, err);
 }
 
 void kw_dma_unregister(void *start)

@@ -7,6 +7,7 @@
 #include "util/util.h"
 
 #define KW_DMA_MAX_REGIONS 16384
+#define KW_DMA_NOT_MAPPED UINTPTR_MAX
 
 struct kw_dma_subscriber {
 	/* Gives what kw_dma_lookup() will return for the region. */
@@ -22,12 +23,15 @@ struct kw_dma_subscriber {
 
 /* Whole pages. Fails, leaving nothing mapped, if a subscriber cannot map them. */
 int kw_dma_register(void *start, size_t size, struct kw_error *err);
+/* The same for memory that may as well be bounced: a device that cannot map it goes without. */
+int kw_dma_offer(void *start, size_t size, struct kw_error *err);
 void kw_dma_unregister(void *start);
 int kw_dma_subscribe(struct kw_dma_subscriber *subscriber, struct kw_error *err);
 void kw_dma_unsubscribe(struct kw_dma_subscriber *subscriber);
 
 /* Zeroed, page-aligned, registered memory. NULL if there is none, or if a device refuses it. */
 void *kw_dma_alloc(size_t size, int node, struct kw_error *err);
+/* Takes NULL too. */
 void kw_dma_free(void *memory, size_t size);
 
 /* For the I/O path: takes no lock. The region that holds all these bytes, or -1. */
@@ -42,5 +46,5 @@ static inline bool kw_dma_lookup(const struct kw_dma_subscriber *subscriber, con
 	if (kw_unlikely(region < 0))
 		return false;
 	*mapping = subscriber->mappings[region];
-	return true;
+	return *mapping != KW_DMA_NOT_MAPPED;
 }

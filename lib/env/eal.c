@@ -61,10 +61,13 @@ static void *start_eal(void *unused)
 	snprintf(lcores, sizeof(lcores), "--lcores=0@%d", sched_getcpu());
 	hugepages = can_map_hugepage();
 	if (!hugepages) {
-		/* This heap cannot grow, so kw_dma_alloc() maps its own memory instead. */
+		/*
+		 * This heap cannot grow, so kw_dma_alloc() maps its own memory instead. The vhost
+		 * library takes a little for each queue, and the rest is never touched.
+		 */
 		argv[argc - 1] = "--no-shconf";
 		argv[argc++] = "--no-huge";
-		argv[argc++] = "-m4";
+		argv[argc++] = "-m256";
 	}
 	if (rte_eal_init(argc, argv) < 0)
 		kw_error_set(&start_error, -EIO, "cannot start DPDK on %s: %s",

@@ -30,6 +30,8 @@ void kw_cpus_reserve(const cpu_set_t *cpus);
 
 /* Starts a thread with all signals blocked, on one core or KW_UNPINNED. Returns 0 or -errno. */
 int kw_thread_start(pthread_t *thread, const char *name, int cpu, void *(*run)(void *), void *arg);
+/* The same for an unpinned thread that nobody joins. */
+int kw_thread_spawn(const char *name, void *(*run)(void *), void *arg);
 
 /* Clock */
 
@@ -56,10 +58,21 @@ static inline uint64_t kw_ticks_from_ms(uint64_t ms)
 	return kw_ticks_from_us(ms * 1000);
 }
 
-/* Memory. These calls may block, so they are not for the I/O path. */
+/* Guarded and sparse memory. These calls may block, so they are not for the I/O path. */
+
+/*
+ * Guards a mapping that can vanish, such as a drive's registers or a guest's file. At a fault the
+ * whole of it is replaced with private memory full of `filler`, and `is_lost`, if given, is set.
+ */
+int kw_guard_add(volatile void *start, size_t size, uint8_t filler, atomic_bool *is_lost,
+		 struct kw_error *err);
+void kw_guard_remove(volatile void *start);
+/* How often that has happened: one word for the I/O path to watch. */
+extern atomic_uint kw_guard_faults;
 
 /* Zeroed address space that costs nothing until it is touched. NULL if there is none. */
 void *kw_sparse_alloc(size_t size);
 /* Gives whole pages back to the system; they read as zeros afterwards. */
 void kw_sparse_discard(void *memory, size_t size);
+/* Takes NULL too. */
 void kw_sparse_free(void *memory, size_t size);

@@ -30,8 +30,8 @@ static bool is_short_or_octal_ipv4(const char *host)
 	return inet_aton(host, &unused) != 0 && inet_pton(AF_INET, host, &unused) != 1;
 }
 
-int kw_address_resolve(union kw_address *address, int family, const char *host, const char *port,
-		       struct kw_error *err)
+static int look_up(union kw_address *address, int family, const char *host, const char *port,
+		   bool takes_names, struct kw_error *err)
 {
 	struct addrinfo hints = {
 		.ai_family = family,
@@ -52,17 +52,30 @@ int kw_address_resolve(union kw_address *address, int family, const char *host, 
 			       "leading zeros",
 			       host, family_name(family));
 	/* What cannot be a name is a mistyped literal, and not worth a wait for the resolver. */
-	if (strchr(bare, ':') || bare[strspn(bare, "0123456789.")] == '\0')
+	if (!takes_names || strchr(bare, ':') || bare[strspn(bare, "0123456789.")] == '\0')
 		hints.ai_flags |= AI_NUMERICHOST;
 	int result = getaddrinfo(bare, port ? port : "0", &hints, &found);
 
 	if (result != 0)
-		return kw_fail(err, -EINVAL, "'%s' is not an %s address, nor a name for one: %s",
-			       host, family_name(family), gai_strerror(result));
+		return kw_fail(err, -EINVAL, "'%s' is not an %s address%s: %s", host,
+			       family_name(family), takes_names ? ", nor a name for one" : "",
+			       gai_strerror(result));
 	memset(address, 0, sizeof(*address));
 	memcpy(address, found->ai_addr, KW_MIN(found->ai_addrlen, sizeof(*address)));
 	freeaddrinfo(found);
 	return 0;
+}
+
+int kw_address_resolve(union kw_address *address, int family, const char *host, const char *port,
+		       struct kw_error *err)
+{
+	return look_up(address, family, host, port, true, err);
+}
+
+int kw_address_parse(union kw_address *address, const char *host, const char *port,
+		     struct kw_error *err)
+{
+	return look_up(address, AF_UNSPEC, host, port, false, err);
 }
 
 static bool is_v6(const union kw_address *address)
@@ -100,6 +113,15 @@ bool kw_address_equal(const union kw_address *a, const union kw_address *b)
 		return IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr) &&
 		       a->v6.sin6_scope_id == b->v6.sin6_scope_id;
 	return a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr;
+}
+
+int kw_address_compare_hosts(const union kw_address *a, const union kw_address *b)
+{
+	if (a->any.sa_family != b->any.sa_family)
+		return a->any.sa_family - b->any.sa_family;
+	if (is_v6(a))
+		return memcmp(&a->v6.sin6_addr, &b->v6.sin6_addr, sizeof(a->v6.sin6_addr));
+	return memcmp(&a->v4.sin_addr, &b->v4.sin_addr, sizeof(a->v4.sin_addr));
 }
 
 bool kw_address_covers(const union kw_address *listener, const union kw_address *address)

@@ -1,1 +1,12 @@
-lib_sources += files('address.c', 'tcp.c')
+lib_sources += files(
+  'acceptor.c',
+  'address.c',
+  'descriptors.c',
+  'peer_memory.c',
+  'places.c',
+  'stream.c',
+  'tcp.c',
+  'tls_handshake.c',
+  'tls_kdf.c',
+  'tls_psk.c',
+)

@@ -4,11 +4,26 @@
 #include <netinet/tcp.h>
 #include <unistd.h>
 
+#define PROBE_AFTER_S 60
+#define PROBE_INTERVAL_S 10
+#define PROBES 6
+
+static void set_option(int fd, int level, int option, int value)
+{
+	setsockopt(fd, level, option, &value, sizeof(value));
+}
+
 static void turn_on(int fd, int level, int option)
 {
-	int on = 1;
+	set_option(fd, level, option, 1);
+}
 
-	setsockopt(fd, level, option, &on, sizeof(on));
+void kw_tcp_probe_when_idle(int fd)
+{
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_AFTER_S);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_INTERVAL_S);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+	turn_on(fd, SOL_SOCKET, SO_KEEPALIVE);
 }
 
 static int close_and_fail(int fd)
@@ -48,10 +63,10 @@ int kw_tcp_listen(const union kw_address *address)
 int kw_tcp_accept(int listener, union kw_address *local, union kw_address *peer)
 {
 	socklen_t size = sizeof(*peer);
-	int fd = accept4(listener, &peer->any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+	int fd = kw_accept(listener, &peer->any, &size);
 
 	if (fd < 0)
-		return -errno;
+		return fd;
 	size = sizeof(*local);
 	if (getsockname(fd, &local->any, &size) < 0)
 		return close_and_fail(fd);

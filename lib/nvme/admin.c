@@ -97,6 +97,14 @@ static void keep_alive(struct kw_timer *timer)
 
 static void request_event(struct kw_nvme_ctrlr *ctrlr);
 
+static void count_discovery_change(struct kw_nvme_ctrlr *ctrlr)
+{
+	pthread_mutex_lock(&ctrlr->mutex);
+	ctrlr->info.discovery_changes++;
+	kw_nvme_announce(ctrlr);
+	pthread_mutex_unlock(&ctrlr->mutex);
+}
+
 static void event_arrived(struct kw_nvme_command *command, kw_status status)
 {
 	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
@@ -106,8 +114,17 @@ static void event_arrived(struct kw_nvme_command *command, kw_status status)
 	if (status != NVME_SC_SUCCESS || is_stopping(ctrlr))
 		return;
 	request_event(ctrlr);
-	if (type == NVME_AER_NOTICE && detail == NVME_AER_NOTICE_NS_CHANGED)
+	if (type != NVME_AER_NOTICE)
+		return;
+	if (detail == NVME_AER_NOTICE_DISC_CHANGED)
+		count_discovery_change(ctrlr);
+	/* A discovery controller has no namespaces, whatever it says. */
+	if (ctrlr->next_info.io_queues == 0)
+		return;
+	if (detail == NVME_AER_NOTICE_NS_CHANGED)
 		kw_nvme_rescan(ctrlr);
+	if (detail == NVME_AER_NOTICE_ANA)
+		kw_nvme_ana_refresh(ctrlr);
 }
 
 static void request_event(struct kw_nvme_ctrlr *ctrlr)
@@ -133,7 +150,7 @@ static void events_configured(struct kw_nvme_command *command, kw_status status)
 	/* Before the scan, so that no change falls between the two. */
 	if (status == NVME_SC_SUCCESS)
 		request_event(ctrlr);
-	kw_nvme_scan(ctrlr);
+	kw_nvme_ana_start(ctrlr);
 }
 
 static void queues_granted(struct kw_nvme_command *command, kw_status status)
@@ -146,10 +163,10 @@ static void queues_granted(struct kw_nvme_command *command, kw_status status)
 		return;
 	ctrlr->next_info.io_queues =
 		KW_MIN(ctrlr->options.io_queues, KW_MIN(submission, completion));
-	if (ctrlr->reports_namespaces)
-		set_feature(ctrlr, NVME_FEAT_FID_ASYNC_EVENT, NVME_CTRL_OAES_NA, events_configured);
+	if (ctrlr->events)
+		set_feature(ctrlr, NVME_FEAT_FID_ASYNC_EVENT, ctrlr->events, events_configured);
 	else
-		kw_nvme_scan(ctrlr);
+		kw_nvme_ana_start(ctrlr);
 }
 
 /* A limit given as a power of two, in units of the smallest page; 0 sets none. */
@@ -241,7 +258,8 @@ static void learn_info(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *i
 	kw_nvme_copy_text(info->model, sizeof(info->model), id->mn, sizeof(id->mn));
 	kw_nvme_copy_text(info->serial, sizeof(info->serial), id->sn, sizeof(id->sn));
 	kw_nvme_copy_text(info->firmware, sizeof(info->firmware), id->fr, sizeof(id->fr));
-	ctrlr->reports_namespaces = id->oaes & NVME_CTRL_OAES_NA;
+	ctrlr->events = id->oaes & NVME_CTRL_OAES_NA;
+	kw_nvme_ana_learn(ctrlr, id);
 	ctrlr->highest_nsid = id->nn;
 	if (ctrlr->route.drive) {
 		uint32_t stated_ms = KW_MIN(id->rtd3e / 1000, SHUTDOWN_MAX_MS);
@@ -288,6 +306,32 @@ static void read_keep_alive_timer(struct kw_nvme_ctrlr *ctrlr, const struct nvme
 	kw_nvme_send(command);
 }
 
+static void discovery_events_configured(struct kw_nvme_command *command, kw_status status)
+{
+	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
+
+	ctrlr->next_info.reports_discovery = status == NVME_SC_SUCCESS;
+	if (status == NVME_SC_SUCCESS)
+		request_event(ctrlr);
+	kw_nvme_ctrlr_go_live(ctrlr);
+}
+
+static void start_discovery(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *id)
+{
+	if (ctrlr->info.io_queues > 0) {
+		kw_nvme_queue_fail(ctrlr->admin, KW_ENDED_BY_US,
+				   "it has come back as a discovery controller");
+		return;
+	}
+	if (ctrlr->options.lasting_discovery)
+		schedule_keep_alive(ctrlr);
+	if (ctrlr->options.lasting_discovery && id->oaes & NVME_CTRL_OAES_DL)
+		set_feature(ctrlr, NVME_FEAT_FID_ASYNC_EVENT, NVME_CTRL_OAES_DL,
+			    discovery_events_configured);
+	else
+		kw_nvme_ctrlr_go_live(ctrlr);
+}
+
 static void identified(struct kw_nvme_command *command, kw_status status)
 {
 	struct kw_nvme_ctrlr *ctrlr = command->queue->ctrlr;
@@ -302,7 +346,7 @@ static void identified(struct kw_nvme_command *command, kw_status status)
 		return;
 	}
 	if (ctrlr->is_discovery || id->cntrltype == NVME_CTRL_CNTRLTYPE_DISCOVERY) {
-		kw_nvme_ctrlr_go_live(ctrlr);
+		start_discovery(ctrlr, id);
 		return;
 	}
 	schedule_keep_alive(ctrlr);

@@ -1,4 +1,5 @@
 /* A controller as control code sees it: making one, asking things of it, and letting it go. */
+#include "net/tls.h"
 #include "nvme/host.h"
 
 #include <errno.h>
@@ -64,9 +65,16 @@ static int configure(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
 	ctrlr->transport = find_transport(id->trtype, err);
 	if (!ctrlr->transport || ctrlr->transport->resolve(id, &ctrlr->route, err) < 0)
 		return -1;
+	if (ctrlr->options.psk && ctrlr->transport != &kw_nvme_tcp)
+		return kw_fail(err, -EINVAL, "psk: %s has no TLS; only TCP has",
+			       ctrlr->transport->name);
+	if (ctrlr->options.psk && kw_tls_start(err) < 0)
+		return -1;
 	const struct kw_nvme_drive_ops *drive = ctrlr->transport->drive;
 
 	if (!drive && kw_nvme_host_identity(id->hostnqn, ctrlr->host_id, err) < 0)
+		return -1;
+	if (kw_nvme_auth_prepare(ctrlr, &ctrlr->options.dhchap, err) < 0)
 		return -1;
 	snprintf(id->trtype, sizeof(id->trtype), "%s", ctrlr->transport->name);
 	if (drive)
@@ -79,7 +87,7 @@ static int configure(struct kw_nvme_ctrlr *ctrlr, struct kw_error *err)
 	ctrlr->admin = kw_nvme_queue_create(ctrlr, true);
 	if (!ctrlr->admin)
 		return kw_fail(err, -ENOMEM, "no memory for an admin queue");
-	return drive ? drive->open(ctrlr, err) : 0;
+	return drive && !ctrlr->is_dormant ? drive->open(ctrlr, err) : 0;
 }
 
 void kw_nvme_hold(struct kw_nvme_ctrlr *ctrlr)
@@ -95,9 +103,12 @@ void kw_nvme_release(struct kw_nvme_ctrlr *ctrlr)
 		kw_nvme_queue_destroy(ctrlr->admin);
 	if (ctrlr->route.drive)
 		ctrlr->transport->drive->free(ctrlr->route.drive);
+	kw_key_release(ctrlr->options.psk);
+	kw_dhchap_credentials_release(&ctrlr->options.dhchap);
 	pthread_cond_destroy(&ctrlr->progress);
 	pthread_mutex_destroy(&ctrlr->mutex);
 	free(ctrlr->namespaces);
+	free(ctrlr->ana.log);
 	free(ctrlr);
 }
 
@@ -142,7 +153,10 @@ struct kw_nvme_ctrlr *kw_nvme_start_attach(const struct kw_nvme_options *options
 		return NULL;
 	}
 	ctrlr->options = *options;
+	kw_key_hold(options->psk);
+	kw_dhchap_credentials_copy(&ctrlr->options.dhchap, &options->dhchap);
 	ctrlr->references = 1;
+	ctrlr->is_dormant = options->starts_dormant;
 	ctrlr->notice.run = deliver_notice;
 	pthread_mutex_init(&ctrlr->mutex, NULL);
 	pthread_cond_init(&ctrlr->progress, NULL);
@@ -205,7 +219,8 @@ void kw_nvme_detach(struct kw_nvme_ctrlr *ctrlr)
 void kw_nvme_reset(struct kw_nvme_ctrlr *ctrlr)
 {
 	pthread_mutex_lock(&ctrlr->mutex);
-	kw_nvme_send_mail(ctrlr, KW_MAIL_CONNECT);
+	if (!ctrlr->is_dormant)
+		kw_nvme_send_mail(ctrlr, KW_MAIL_CONNECT);
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 

@@ -16,15 +16,20 @@
 /* For a drive to complete a command that it was asked to abort, if the time-out is no shorter. */
 #define ABORT_MS 5000U
 
+static bool waits_for_time(const struct kw_nvme_queue *queue)
+{
+	return !TAILQ_EMPTY(&queue->delayed) || !TAILQ_EMPTY(&queue->held);
+}
+
 static bool has_waiting(const struct kw_nvme_queue *queue)
 {
-	return !TAILQ_EMPTY(&queue->parked) || !TAILQ_EMPTY(&queue->delayed);
+	return !TAILQ_EMPTY(&queue->parked) || waits_for_time(queue);
 }
 
 void kw_nvme_queue_wind_clock(struct kw_nvme_queue *queue)
 {
 	bool in_a_hurry =
-		queue->state == KW_QUEUE_READY ? !TAILQ_EMPTY(&queue->delayed) : has_waiting(queue);
+		queue->state == KW_QUEUE_READY ? waits_for_time(queue) : has_waiting(queue);
 	uint32_t period_ms = in_a_hurry ? FAST_PERIOD_MS : SLOW_PERIOD_MS;
 
 	if (queue->timer.started && queue->period_ms <= period_ms)
@@ -59,6 +64,7 @@ void kw_nvme_queue_ready(struct kw_nvme_queue *queue)
 	}
 	queue->dial_failures = 0;
 	queue->waited_ms = 0;
+	queue->has_connected = true;
 	atomic_store_explicit(&queue->ready_epoch, queue->session.epoch, memory_order_relaxed);
 	kw_defer(&queue->pump, KW_STAGE_SUBMIT);
 }
@@ -83,6 +89,7 @@ void kw_nvme_queue_hang_up(struct kw_nvme_queue *queue)
 	bool lost_writes = kw_nvme_writes_in_flight(queue);
 
 	queue->state = KW_QUEUE_HANGING_UP;
+	kw_nvme_auth_stop(queue);
 	atomic_store_explicit(&queue->ready_epoch, KW_NVME_NO_EPOCH, memory_order_relaxed);
 	if (lost_writes) {
 		pthread_mutex_lock(&ctrlr->mutex);
@@ -113,6 +120,10 @@ void kw_nvme_queue_fail(struct kw_nvme_queue *queue, enum kw_nvme_ending ending,
 	va_start(arguments, format);
 	vsnprintf(reason, sizeof(reason), format, arguments);
 	va_end(arguments);
+	kw_nvme_auth_explain(queue, ending, reason);
+	/* Before hanging up, so that the transport knows of the reset that follows. */
+	if (was_ready && !queue->is_admin)
+		queue->spent_epoch = queue->session.epoch;
 	kw_nvme_queue_hang_up(queue);
 	if (queue->is_admin) {
 		kw_nvme_admin_lost(queue->ctrlr, ending, reason);
@@ -120,6 +131,7 @@ void kw_nvme_queue_fail(struct kw_nvme_queue *queue, enum kw_nvme_ending ending,
 	}
 	if (was_ready || ++queue->dial_failures == DIAL_TRIES)
 		ask_for_reset(queue, reason);
+	kw_nvme_divert_waiting(queue);
 	kw_nvme_queue_wind_clock(queue);
 }
 
@@ -136,32 +148,21 @@ static uint16_t take_qid(struct kw_nvme_ctrlr *ctrlr)
 	return 0;
 }
 
-/* How long requests wait for a connection. */
-static uint64_t patience_ms(const struct kw_nvme_options *options)
-{
-	if (options->fast_io_fail_sec)
-		return options->fast_io_fail_sec * 1000ULL;
-	if (options->loss_timeout_sec < 0)
-		return UINT64_MAX;
-	return options->loss_timeout_sec ? options->loss_timeout_sec * 1000ULL
-					 : options->io_timeout_ms;
-}
-
 /* For a queue that is not ready: connects it if it may, or fails what has waited too long. */
 static void seek_connection(struct kw_nvme_queue *queue, bool may_dial)
 {
 	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
 	uint64_t now = kw_now();
-	uint64_t away_ms = 0;
 	bool dial = false;
 
 	pthread_mutex_lock(&ctrlr->mutex);
 	bool gone = ctrlr->info.state == KW_NVME_GONE;
 	/* A write that the target may still hold would land on top of whatever we sent now. */
 	bool fenced = now < ctrlr->fence_ticks && ctrlr->lost_write_epoch >= ctrlr->unfenced_epoch;
+	uint64_t away_ms = kw_nvme_away_ms(ctrlr);
 
-	if (ctrlr->away_since_ticks && now > ctrlr->away_since_ticks)
-		away_ms = kw_ticks_to_ns(now - ctrlr->away_since_ticks) / 1000000;
+	if (ctrlr->is_dormant)
+		queue->waited_ms = 0;
 	if (may_dial && queue->state == KW_QUEUE_DOWN && !fenced && ctrlr->epoch != 0 &&
 	    ctrlr->epoch != queue->spent_epoch) {
 		queue->session = ctrlr->session;
@@ -172,15 +173,14 @@ static void seek_connection(struct kw_nvme_queue *queue, bool may_dial)
 
 	if (dial)
 		kw_nvme_queue_dial(queue);
-	/* A write that we failed now could be repeated on a queue that connected before the fence.
-	 */
+	/* A write failed now could be repeated on a queue that connected before the fence. */
 	if (fenced)
 		queue->waited_ms = 0;
-	if (gone || KW_MAX(away_ms, queue->waited_ms) >= patience_ms(queue->options)) {
+	if (gone || KW_MAX(away_ms, queue->waited_ms) >= kw_nvme_patience_ms(queue->options)) {
 		queue->waited_ms = 0;
 		kw_nvme_fail_waiting(queue, KW_STATUS_PATH(NVME_SC_HOST_PATH_ERROR));
 	}
-	if (!gone)
+	if (!gone || has_waiting(queue))
 		kw_nvme_queue_wind_clock(queue);
 }
 
@@ -189,12 +189,16 @@ static void follow_controller(struct kw_nvme_queue *queue, bool may_dial)
 	if (queue->session.epoch !=
 	    atomic_load_explicit(&queue->ctrlr->epoch, memory_order_relaxed))
 		kw_nvme_queue_hang_up(queue);
+	if (kw_unlikely(!TAILQ_EMPTY(&queue->held)))
+		kw_nvme_release_held(queue);
+	if (kw_unlikely(queue->state != KW_QUEUE_READY || !TAILQ_EMPTY(&queue->delayed)))
+		kw_nvme_divert_waiting(queue);
 	if (kw_unlikely(queue->state != KW_QUEUE_READY)) {
 		seek_connection(queue, may_dial);
 		return;
 	}
 	kw_nvme_dispatch(queue);
-	if (!TAILQ_EMPTY(&queue->delayed))
+	if (waits_for_time(queue))
 		kw_nvme_queue_wind_clock(queue);
 }
 
@@ -301,6 +305,7 @@ static void tick(struct kw_timer *timer)
 
 void kw_nvme_queue_destroy(struct kw_nvme_queue *queue)
 {
+	free(queue->auth);
 	free(queue->slots);
 	free(queue->free_slots);
 	queue->transport->destroy(queue);
@@ -324,6 +329,7 @@ struct kw_nvme_queue *kw_nvme_queue_create(struct kw_nvme_ctrlr *ctrlr, bool is_
 	queue->timer.expired = tick;
 	TAILQ_INIT(&queue->parked);
 	TAILQ_INIT(&queue->delayed);
+	TAILQ_INIT(&queue->held);
 	queue->slots = kw_lines_alloc(capacity * sizeof(*queue->slots));
 	queue->free_slots = kw_lines_alloc(capacity * sizeof(*queue->free_slots));
 	if (!queue->slots || !queue->free_slots) {
@@ -369,6 +375,8 @@ static void finish_closing(struct kw_nvme_queue *queue)
 {
 	struct kw_nvme_ctrlr *ctrlr = queue->ctrlr;
 
+	queue->detour = NULL;
+	TAILQ_CONCAT(&queue->parked, &queue->held, link);
 	while (has_waiting(queue))
 		kw_nvme_fail_waiting(queue, NVME_SC_ABORT_QUEUE);
 	kw_defer_cancel(&queue->pump);

@@ -18,6 +18,7 @@
 #define DRAIN_MS 1000
 #define DRAIN_POLL_MS 2
 #define HANG_UP_POLL_MS 1
+#define FENCE_POLL_MS 100
 #define SHUTDOWN_MS 2000
 
 static void end_errand(struct kw_nvme_ctrlr *ctrlr, kw_status status)
@@ -56,13 +57,38 @@ static void publish_state(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_state state)
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 
+/* A target that has not heard from us must drop our commands when its keep-alive timer ends. */
+static void note_ending(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending)
+{
+	uint64_t end_ticks = kw_now() + kw_ticks_from_ms(ctrlr->session.linger_ms);
+
+	if (ctrlr->ended_epoch == ctrlr->session.epoch)
+		return;
+	pthread_mutex_lock(&ctrlr->mutex);
+	ctrlr->ended_epoch = ctrlr->session.epoch;
+	if (ending == KW_ENDED_BY_US && !ctrlr->route.drive) {
+		if (kw_now() >= ctrlr->fence_ticks)
+			ctrlr->unfenced_epoch = ctrlr->session.epoch;
+		ctrlr->fence_ticks = KW_MAX(ctrlr->fence_ticks, end_ticks);
+	}
+	pthread_mutex_unlock(&ctrlr->mutex);
+}
+
+bool kw_nvme_may_still_run(const struct kw_nvme_ctrlr *ctrlr, uint32_t epoch)
+{
+	return epoch > ctrlr->ended_epoch ||
+	       (kw_now() < ctrlr->fence_ticks && epoch >= ctrlr->unfenced_epoch);
+}
+
 static void end_association(struct kw_nvme_ctrlr *ctrlr)
 {
+	note_ending(ctrlr, KW_ENDED_BY_US);
 	kw_nvme_queue_hang_up(ctrlr->admin);
 	kw_timer_stop(&ctrlr->admin->timer);
 	kw_timer_stop(&ctrlr->step_timer);
 	kw_timer_stop(&ctrlr->keep_alive_timer);
 	kw_nvme_scan_abandon(ctrlr);
+	ctrlr->ana.reading = false;
 	if (ctrlr->errand_sent)
 		end_errand(ctrlr, KW_STATUS_PATH(NVME_SC_HOST_PATH_ERROR));
 }
@@ -100,6 +126,15 @@ static void loss_expired(struct kw_timer *timer)
 {
 	struct kw_nvme_ctrlr *ctrlr = KW_CONTAINER_OF(timer, struct kw_nvme_ctrlr, loss_timer);
 
+	pthread_mutex_lock(&ctrlr->mutex);
+	bool holds_writes = kw_nvme_may_still_run(ctrlr, ctrlr->lost_write_epoch);
+
+	pthread_mutex_unlock(&ctrlr->mutex);
+	/* Its disks would go with it, and fail writes that can still land. */
+	if (holds_writes && !ctrlr->route.drive) {
+		kw_timer_start(timer, kw_ticks_from_ms(FENCE_POLL_MS));
+		return;
+	}
 	kw_log(KW_LOG_ERROR, "%s: given up after %d s without a connection", ctrlr->label,
 	       ctrlr->options.loss_timeout_sec);
 	give_up(ctrlr);
@@ -159,6 +194,13 @@ void kw_nvme_ctrlr_go_live(struct kw_nvme_ctrlr *ctrlr)
 	pthread_mutex_unlock(&ctrlr->mutex);
 }
 
+static void start_loss_timer(struct kw_nvme_ctrlr *ctrlr)
+{
+	if (ctrlr->options.loss_timeout_sec > 0 && !ctrlr->loss_timer.started)
+		kw_timer_start(&ctrlr->loss_timer,
+			       kw_ticks_from_ms(ctrlr->options.loss_timeout_sec * 1000ULL));
+}
+
 /* From here on, no I/O queue sends anything until there is a new association. */
 static void stop_being_live(struct kw_nvme_ctrlr *ctrlr, const char *reason)
 {
@@ -167,26 +209,12 @@ static void stop_being_live(struct kw_nvme_ctrlr *ctrlr, const char *reason)
 	ctrlr->phase = KW_PHASE_DISABLING;
 	if (kw_now() - ctrlr->live_since_ticks > kw_ticks_from_ms(STABLE_MS))
 		ctrlr->backoff_ms = 0;
-	if (ctrlr->options.loss_timeout_sec > 0)
-		kw_timer_start(&ctrlr->loss_timer,
-			       kw_ticks_from_ms(ctrlr->options.loss_timeout_sec * 1000ULL));
+	start_loss_timer(ctrlr);
 	pthread_mutex_lock(&ctrlr->mutex);
 	ctrlr->away_since_ticks = kw_now();
 	snprintf(ctrlr->info.failure, sizeof(ctrlr->info.failure), "%s", reason);
 	pthread_mutex_unlock(&ctrlr->mutex);
 	publish_state(ctrlr, KW_NVME_CONNECTING);
-}
-
-/* A target that has not heard from us must drop our commands when its keep-alive timer ends. */
-static void raise_fence(struct kw_nvme_ctrlr *ctrlr)
-{
-	uint64_t end_ticks = kw_now() + kw_ticks_from_ms(ctrlr->session.linger_ms);
-
-	pthread_mutex_lock(&ctrlr->mutex);
-	if (kw_now() >= ctrlr->fence_ticks)
-		ctrlr->unfenced_epoch = ctrlr->session.epoch;
-	ctrlr->fence_ticks = KW_MAX(ctrlr->fence_ticks, end_ticks);
-	pthread_mutex_unlock(&ctrlr->mutex);
 }
 
 static void count_failed_attempt(struct kw_nvme_ctrlr *ctrlr, const char *reason)
@@ -211,7 +239,8 @@ void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 {
 	uint64_t delay_ms;
 
-	if (ctrlr->leaving || ctrlr->session.epoch == 0) {
+	note_ending(ctrlr, ending);
+	if (ctrlr->leaving || (ctrlr->session.epoch == 0 && !ctrlr->options.keeps_trying)) {
 		if (ctrlr->leaving)
 			give_up(ctrlr);
 		else
@@ -226,13 +255,12 @@ void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 	if (ctrlr->phase == KW_PHASE_STARTING) {
 		if (ctrlr->options.reconnect_delay_sec)
 			delay_ms = ctrlr->options.reconnect_delay_sec * 1000ULL;
+		start_loss_timer(ctrlr);
 		publish_state(ctrlr, KW_NVME_WAITING);
 		if (strcmp(reason, ctrlr->info.failure) != 0)
 			kw_log(KW_LOG_WARNING, "%s: cannot %s yet: %s", ctrlr->label,
 			       ctrlr->route.drive ? "start again" : "reconnect", reason);
 		count_failed_attempt(ctrlr, reason);
-	} else if (ending == KW_ENDED_BY_US && !ctrlr->route.drive) {
-		raise_fence(ctrlr);
 	}
 	ctrlr->phase = KW_PHASE_WAITING;
 	kw_timer_start(&ctrlr->step_timer, kw_ticks_from_ms(delay_ms));
@@ -266,6 +294,7 @@ static void leave(struct kw_timer *timer)
 	/* A drive's queues are to be deleted before it is shut down. */
 	if (ctrlr->route.drive && memchr(ctrlr->qid_taken, true, sizeof(ctrlr->qid_taken)))
 		drained = false;
+	drained |= ctrlr->skips_drain;
 	pthread_mutex_unlock(&ctrlr->mutex);
 	if (!drained && kw_now() < ctrlr->drain_deadline_ticks) {
 		kw_timer_start(timer, kw_ticks_from_ms(DRAIN_POLL_MS));
@@ -295,10 +324,16 @@ static void read_mail(struct kw_task *task)
 
 	if (mail & KW_MAIL_ERRAND)
 		run_errand(ctrlr, &errand->command);
+	if ((mail & KW_MAIL_ANA) && ctrlr->phase == KW_PHASE_LIVE)
+		kw_nvme_ana_refresh(ctrlr);
+	if ((mail & KW_MAIL_RESCAN) && ctrlr->phase == KW_PHASE_LIVE)
+		kw_nvme_rescan(ctrlr);
 	if (mail & KW_MAIL_DETACH) {
 		ctrlr->leaving = true;
 		ctrlr->drain_deadline_ticks = kw_now() + kw_ticks_from_ms(DRAIN_MS);
 		kw_timer_start(&ctrlr->leave_timer, 0);
+	} else if ((mail & KW_MAIL_LOST) && !ctrlr->leaving) {
+		kw_nvme_ctrlr_lost(ctrlr, reason);
 	} else if (queue_failed && !ctrlr->leaving) {
 		reset(ctrlr, reason);
 	} else if ((mail & KW_MAIL_CONNECT) && !ctrlr->leaving) {
@@ -307,6 +342,8 @@ static void read_mail(struct kw_task *task)
 			reset(ctrlr, "a reset was asked for");
 		else if (ctrlr->phase == KW_PHASE_WAITING)
 			start_attempt(ctrlr);
+	} else if ((mail & KW_MAIL_WAKE) && !ctrlr->leaving && ctrlr->phase == KW_PHASE_WAITING) {
+		start_attempt(ctrlr);
 	}
 	kw_nvme_release(ctrlr);
 }

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define DEFAULT_PORT "4420"
 #define CONNECT_DATA_IS_INVALID (1U << 16)
 
 int kw_nvme_fabrics_resolve(struct kw_transport_id *id, struct kw_nvme_route *route,
@@ -18,7 +17,7 @@ int kw_nvme_fabrics_resolve(struct kw_transport_id *id, struct kw_nvme_route *ro
 	if (!id->traddr[0])
 		return kw_fail(err, -EINVAL, "traddr is missing; give the target's address");
 	if (!id->trsvcid[0])
-		snprintf(id->trsvcid, sizeof(id->trsvcid), DEFAULT_PORT);
+		snprintf(id->trsvcid, sizeof(id->trsvcid), KW_NVME_DEFAULT_PORT);
 	if (kw_adrfam_parse(id->adrfam, &family, err) < 0 ||
 	    kw_address_resolve(&route->peer, family, id->traddr, id->trsvcid, err) < 0)
 		return -1;
@@ -62,19 +61,15 @@ static void connected(struct kw_nvme_command *command, kw_status status)
 {
 	struct kw_nvme_queue *queue = command->queue;
 	uint16_t cntlid = command->result;
-	uint16_t authentication = command->result >> 16;
 
 	if (status != NVME_SC_SUCCESS) {
 		explain_refusal(queue, status, command->result);
-	} else if (authentication) {
-		kw_nvme_queue_fail(queue, KW_ENDED_BY_US,
-				   "the target requires authentication, which this host lacks");
 	} else if (queue->is_admin && cntlid > KW_CNTLID_MAX) {
 		kw_nvme_queue_fail(queue, KW_ENDED_BY_US, "controller ID 0x%x is reserved", cntlid);
 	} else {
 		if (queue->is_admin)
 			queue->session.cntlid = cntlid;
-		kw_nvme_queue_ready(queue);
+		kw_nvme_authenticate(queue, command->result);
 	}
 }
 
@@ -99,7 +94,7 @@ void kw_nvme_fabrics_connect(struct kw_nvme_queue *queue)
 	command->cmd.connect.sqsize = queue->session.depth;
 	command->cmd.connect.attributes = KW_CONNECT_NO_SQ_FLOW;
 	/* To a discovery service it would ask for a lasting connection, which may be refused. */
-	if (queue->is_admin && !queue->ctrlr->is_discovery)
+	if (queue->is_admin && (!queue->ctrlr->is_discovery || options->lasting_discovery))
 		command->cmd.connect.keep_alive_ms = options->keep_alive_ms;
 	kw_nvme_send(command);
 }

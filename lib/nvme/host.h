@@ -19,6 +19,10 @@ enum kw_nvme_mail {
 	KW_MAIL_QUEUE_FAILED = 0x02,
 	KW_MAIL_ERRAND = 0x04,
 	KW_MAIL_DETACH = 0x08,
+	KW_MAIL_WAKE = 0x10,
+	KW_MAIL_LOST = 0x20,
+	KW_MAIL_RESCAN = 0x40,
+	KW_MAIL_ANA = 0x80,
 };
 
 /* An admin command that control code waits for. */
@@ -40,10 +44,21 @@ struct kw_nvme_scan {
 	uint32_t found_count;
 };
 
+/* The last reading of the ANA log. */
+struct kw_nvme_ana {
+	bool reading;
+	bool wanted;
+	bool precedes_scan;
+	uint32_t stated_size; /* 0 if the controller has no such log. */
+	uint32_t size;	      /* Of `log`; 0 until this association has one. */
+	uint8_t *log;
+	struct kw_nvme_command command;
+};
+
 struct kw_nvme_ctrlr {
 	/* Fixed */
 	const struct kw_nvme_transport *transport;
-	struct kw_nvme_options options;
+	struct kw_nvme_options options; /* But for `dhchap`, which needs `mutex`. */
 	struct kw_nvme_route route;
 	uint8_t host_id[16];
 	bool is_discovery;
@@ -53,9 +68,11 @@ struct kw_nvme_ctrlr {
 	/* Read on the I/O path, and rarely written */
 	_Atomic uint32_t epoch;
 	_Atomic uint32_t incarnations[KW_NVME_NAMESPACES_MAX]; /* By place; 0 if it is free. */
+	_Atomic uint8_t ana_states[KW_NVME_NAMESPACES_MAX];
 
 	atomic_uint references;
-	bool detaching; /* Needs the control lock. */
+	atomic_uint psk_form; /* TCP's: how it last named and derived its key with success. */
+	bool detaching;	      /* Needs the control lock. */
 
 	/* Needs `mutex`, which the I/O path never takes and nobody holds for long */
 	pthread_mutex_t mutex;
@@ -68,6 +85,7 @@ struct kw_nvme_ctrlr {
 	uint16_t last_qid;
 	bool qid_taken[KW_NVME_QUEUES_MAX + 1];
 	uint64_t away_since_ticks; /* 0 while it is live. */
+	uint32_t ended_epoch;	   /* Up to this one, the fence tells how they ended. */
 	/* Associations from `unfenced_epoch` on may run old commands until `fence_ticks`. */
 	uint32_t unfenced_epoch;
 	uint64_t fence_ticks;
@@ -81,6 +99,8 @@ struct kw_nvme_ctrlr {
 	struct kw_task notice;
 	struct kw_task *detached;
 	bool finished;
+	bool is_dormant; /* Changes with the control lock too. */
+	bool skips_drain;
 
 	/* The service reactor's */
 	enum {
@@ -99,7 +119,7 @@ struct kw_nvme_ctrlr {
 	struct kw_nvme_session next_session;
 	uint64_t capabilities;
 	uint32_t highest_nsid;
-	bool reports_namespaces;
+	uint32_t events; /* Those of OAES that we ask for. */
 	bool traffic_keeps_alive;
 	uint32_t keep_alive_unit_ms;
 	uint32_t last_incarnation;
@@ -116,6 +136,7 @@ struct kw_nvme_ctrlr {
 	struct kw_nvme_command keep_alive;
 	struct kw_nvme_command event;
 	struct kw_nvme_scan scan;
+	struct kw_nvme_ana ana;
 	union {
 		struct nvme_id_ctrl ctrl;
 		struct nvme_id_ctrl_nvm nvm;
@@ -140,10 +161,20 @@ void kw_nvme_ask_for_reset(struct kw_nvme_ctrlr *ctrlr, uint32_t epoch, uint16_t
 kw_status kw_nvme_run_admin(struct kw_nvme_ctrlr *ctrlr, struct kw_nvme_cmd cmd, void *data,
 			    uint32_t length);
 
+/* auth.c */
+
+/* Control code, before the keys are first used. */
+int kw_nvme_auth_prepare(const struct kw_nvme_ctrlr *ctrlr,
+			 const struct kw_dhchap_credentials *keys, struct kw_error *err);
+/* After Connect. Leads to kw_nvme_queue_ready(), at once if neither end asks for it, or fails. */
+void kw_nvme_authenticate(struct kw_nvme_queue *queue, uint32_t connect_result);
+/* Amends the reason for a connection's end, if that came during authentication. */
+void kw_nvme_auth_explain(const struct kw_nvme_queue *queue, enum kw_nvme_ending ending,
+			  char reason[KW_NVME_REASON_SIZE]);
+void kw_nvme_auth_stop(struct kw_nvme_queue *queue);
+
 /* identity.c */
 
-/* Fills in an empty `nqn` with the machine's, and gives the host ID that goes with it. */
-int kw_nvme_host_identity(char nqn[KW_NQN_MAX + 1], uint8_t id[16], struct kw_error *err);
 /* Copies a field that the target padded with blanks or zeros, as printable ASCII. */
 void kw_nvme_copy_text(char *to, size_t size, const char *field, size_t field_size);
 
@@ -155,6 +186,8 @@ void kw_nvme_admin_lost(struct kw_nvme_ctrlr *ctrlr, enum kw_nvme_ending ending,
 			const char *reason);
 /* For a drive that is not coming back. */
 void kw_nvme_ctrlr_lost(struct kw_nvme_ctrlr *ctrlr, const char *reason);
+/* Any reactor, with `mutex`: whether the target may still run commands of that association. */
+bool kw_nvme_may_still_run(const struct kw_nvme_ctrlr *ctrlr, uint32_t epoch);
 
 /* admin.c: the service reactor */
 
@@ -190,6 +223,33 @@ void kw_nvme_scan(struct kw_nvme_ctrlr *ctrlr);
 void kw_nvme_rescan(struct kw_nvme_ctrlr *ctrlr);
 void kw_nvme_scan_abandon(struct kw_nvme_ctrlr *ctrlr);
 
+/* ana.c: the service reactor */
+
+void kw_nvme_ana_learn(struct kw_nvme_ctrlr *ctrlr, const struct nvme_id_ctrl *id);
+/* Reads the log, if there is one, and goes on to kw_nvme_scan(). */
+void kw_nvme_ana_start(struct kw_nvme_ctrlr *ctrlr);
+void kw_nvme_ana_refresh(struct kw_nvme_ctrlr *ctrlr);
+/* Gives the namespaces the states that were last read. */
+void kw_nvme_ana_apply(struct kw_nvme_ctrlr *ctrlr);
+
+/* detour.c: requests that their queue cannot serve */
+
+/* How long requests wait for a connection. */
+uint64_t kw_nvme_patience_ms(const struct kw_nvme_options *options);
+/* With `mutex`: for how long there has been no connection. */
+uint64_t kw_nvme_away_ms(const struct kw_nvme_ctrlr *ctrlr);
+/* True if another path has taken the request, which must be on no list. */
+bool kw_nvme_divert(struct kw_nvme_queue *queue, struct kw_nvme_request *request, bool last_chance);
+/* The same for a request whose namespace the target denies, which may have left this path alone. */
+bool kw_nvme_divert_missing(struct kw_nvme_queue *queue, struct kw_nvme_request *request);
+/* Moves to other paths what waits only for this one. */
+void kw_nvme_divert_waiting(struct kw_nvme_queue *queue);
+/* Takes note of an ANA status. False once the request has waited for long enough. */
+bool kw_nvme_note_blocked(struct kw_nvme_queue *queue, struct kw_nvme_request *request,
+			  kw_status code);
+/* Parks the held writes, once the target can no longer run them. */
+void kw_nvme_release_held(struct kw_nvme_queue *queue);
+
 /* queue.c: commands */
 
 /* The core has at most KW_NVME_DEPTH_MIN of these in flight, so there is always a slot. */
@@ -200,6 +260,8 @@ void kw_nvme_dispatch(struct kw_nvme_queue *queue);
 void kw_nvme_reclaim(struct kw_nvme_queue *queue);
 /* Counts against a request that a drive has kept for too long. */
 void kw_nvme_blame(struct kw_nvme_request *request);
+/* Whether it has been lost so often that it may be the cause. */
+bool kw_nvme_is_hopeless(const struct kw_nvme_queue *queue, const struct kw_nvme_request *request);
 bool kw_nvme_writes_in_flight(const struct kw_nvme_queue *queue);
 /* Fails the waiting requests that can never be sent; and all others, unless `status` is 0. */
 void kw_nvme_fail_waiting(struct kw_nvme_queue *queue, kw_status status);

@@ -13,17 +13,9 @@
 
 static bool read_first_word(const char *path, char *text, int size)
 {
-	FILE *file = fopen(path, "re");
-
-	if (!file)
+	if (!kw_read_first_line(path, text, size))
 		return false;
-	if (!fgets(text, size, file))
-		text[0] = '\0';
-	fclose(file);
-	char *end = strpbrk(text, " \t\r\n");
-
-	if (end)
-		*end = '\0';
+	text[strcspn(text, " \t\r")] = '\0';
 	return text[0] != '\0';
 }
 

@@ -1,10 +1,14 @@
 lib_sources += files(
   'admin.c',
+  'ana.c',
   'attach.c',
+  'auth.c',
   'connection.c',
   'ctrlr.c',
+  'detour.c',
   'discovery.c',
   'fabrics.c',
+  'heritage.c',
   'identity.c',
   'namespaces.c',
   'pcie/controller.c',
@@ -21,4 +25,6 @@ lib_sources += files(
   'tcp/receive.c',
   'tcp/send.c',
   'tcp/socket.c',
+  'tcp/tls.c',
+  'watch.c',
 )

@@ -14,7 +14,7 @@
 
 static void next_namespace(struct kw_nvme_ctrlr *ctrlr);
 
-static bool has_identifier(const struct kw_nvme_ns *ns)
+bool kw_nvme_has_identifier(const struct kw_nvme_ns *ns)
 {
 	static const uint8_t zeros[16];
 
@@ -23,15 +23,20 @@ static bool has_identifier(const struct kw_nvme_ns *ns)
 	       memcmp(ns->eui64, zeros, sizeof(ns->eui64)) != 0;
 }
 
+bool kw_nvme_identifiers_match(const struct kw_nvme_ns *a, const struct kw_nvme_ns *b)
+{
+	return memcmp(a->uuid, b->uuid, sizeof(a->uuid)) == 0 &&
+	       memcmp(a->nguid, b->nguid, sizeof(a->nguid)) == 0 &&
+	       memcmp(a->eui64, b->eui64, sizeof(a->eui64)) == 0;
+}
+
 static bool is_same_disk(const struct kw_nvme_ctrlr *ctrlr, const struct kw_nvme_ns *old,
 			 const struct kw_nvme_ns *new)
 {
 	if (old->block_size != new->block_size || old->unusable != new->unusable ||
-	    memcmp(old->uuid, new->uuid, sizeof(old->uuid)) != 0 ||
-	    memcmp(old->nguid, new->nguid, sizeof(old->nguid)) != 0 ||
-	    memcmp(old->eui64, new->eui64, sizeof(old->eui64)) != 0)
+	    !kw_nvme_identifiers_match(old, new))
 		return false;
-	if (has_identifier(new) || ctrlr->phase == KW_PHASE_LIVE)
+	if (kw_nvme_has_identifier(new) || ctrlr->phase == KW_PHASE_LIVE)
 		return true;
 	/* A nameless disk after a reconnect: this is all there is to go by. */
 	return old->block_count == new->block_count &&
@@ -79,6 +84,7 @@ static void commit(struct kw_nvme_ctrlr *ctrlr)
 			place++;
 		ns->place = place;
 		ns->incarnation = ++ctrlr->last_incarnation;
+		ctrlr->ana_states[place] = 0;
 		ctrlr->incarnations[place] = ns->incarnation;
 	}
 	pthread_mutex_lock(&ctrlr->mutex);
@@ -90,8 +96,16 @@ static void commit(struct kw_nvme_ctrlr *ctrlr)
 
 	scan->found = NULL;
 	scan->running = false;
-	if (ctrlr->phase == KW_PHASE_STARTING)
+	if (ctrlr->phase == KW_PHASE_STARTING) {
+		kw_nvme_ana_apply(ctrlr);
 		kw_nvme_ctrlr_go_live(ctrlr);
+	} else if (ctrlr->ana.size == 0) {
+		/* Undoes kw_nvme_divert_missing() for the namespaces that are still there. */
+		kw_nvme_ana_apply(ctrlr);
+	} else {
+		/* A new namespace brings no ANA event. */
+		kw_nvme_ana_refresh(ctrlr);
+	}
 	if (scan->wanted)
 		kw_nvme_rescan(ctrlr);
 }

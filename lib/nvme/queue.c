@@ -6,7 +6,6 @@
 /* So that a request that timed out is tried once more, whether Abort or a reset ended it. */
 #define LOSSES_PER_TIMEOUT (LOSSES_MAX / 2)
 #define PATH_RETRY_DELAY_MS 100
-#define BLOCKS_MAX 65536
 #define CRD_SHIFT 11
 #define CANCELLED UINT32_MAX
 
@@ -31,7 +30,7 @@ void kw_nvme_send(struct kw_nvme_command *command)
 {
 	struct kw_nvme_queue *queue = command->queue;
 
-	assert(queue->free_count > 0);
+	assert(queue->free_count > 0 && command->data.iov_len <= KW_NVME_ADMIN_DATA_MAX);
 	struct kw_nvme_slot *slot = take_slot(queue, &command->request);
 
 	command->cmd.cid = next_cid(slot);
@@ -75,15 +74,22 @@ static void start(struct kw_nvme_queue *queue, struct kw_nvme_request *request)
 	queue->transport->submit(queue, slot);
 }
 
+static inline bool is_stale(struct kw_nvme_request *request)
+{
+	if (request->lease &&
+	    kw_ticks() >= atomic_load_explicit(request->lease, memory_order_relaxed))
+		request->is_stale = true;
+	return request->is_stale;
+}
+
 /* Why the request can never be sent, or 0. */
-static inline kw_status check(const struct kw_nvme_queue *queue,
-			      const struct kw_nvme_request *request)
+static inline kw_status check(const struct kw_nvme_queue *queue, struct kw_nvme_request *request)
 {
 	const struct kw_nvme_ns *ns = request->ns;
 	const _Atomic uint32_t *current = &queue->ctrlr->incarnations[ns->place];
-	bool fits = request->block_count - 1 < BLOCKS_MAX;
+	bool fits = request->block_count - 1 < KW_NVME_BLOCKS_MAX;
 
-	if (kw_unlikely(ns->incarnation == CANCELLED))
+	if (kw_unlikely(ns->incarnation == CANCELLED || is_stale(request)))
 		return NVME_SC_ABORT_QUEUE;
 	if (kw_unlikely(ns->incarnation != atomic_load_explicit(current, memory_order_relaxed) ||
 			ns->unusable))
@@ -104,8 +110,11 @@ bool kw_nvme_queue_is_connected(const struct kw_nvme_queue *queue)
 
 void kw_nvme_submit(struct kw_nvme_queue *queue, struct kw_nvme_request *request)
 {
+	request->blocked_since_ticks = 0;
 	request->failures = 0;
 	request->losses = 0;
+	request->paths_tried = 0;
+	request->is_stale = false;
 	if (kw_likely(queue->free_count > 0 && TAILQ_EMPTY(&queue->parked) &&
 		      kw_nvme_queue_is_connected(queue) && check(queue, request) == 0)) {
 		start(queue, request);
@@ -130,7 +139,7 @@ void kw_nvme_dispatch(struct kw_nvme_queue *queue)
 	}
 }
 
-static bool is_hopeless(const struct kw_nvme_queue *queue, const struct kw_nvme_request *request)
+bool kw_nvme_is_hopeless(const struct kw_nvme_queue *queue, const struct kw_nvme_request *request)
 {
 	return request->losses > LOSSES_MAX && queue->options->retry_count >= 0;
 }
@@ -140,6 +149,13 @@ void kw_nvme_blame(struct kw_nvme_request *request)
 	request->losses += LOSSES_PER_TIMEOUT;
 }
 
+static bool is_ana_status(const struct kw_nvme_queue *queue, kw_status code)
+{
+	return queue->session.transition_ms != 0 &&
+	       code >= KW_STATUS_PATH(NVME_SC_ANA_PERSISTENT_LOSS) &&
+	       code <= KW_STATUS_PATH(NVME_SC_ANA_TRANSITION);
+}
+
 /* Keeps a failed request for another try, if its status and its count allow one. */
 static bool retry(struct kw_nvme_queue *queue, struct kw_nvme_request *request, kw_status status)
 {
@@ -147,19 +163,27 @@ static bool retry(struct kw_nvme_queue *queue, struct kw_nvme_request *request, 
 	uint32_t delay_ms = queue->session.retry_delay_ms[(status & NVME_SC_CRD) >> CRD_SHIFT];
 	int32_t allowed = queue->options->retry_count;
 
+	if (code == NVME_SC_INVALID_NS && request->losses < LOSSES_MAX &&
+	    kw_nvme_divert_missing(queue, request))
+		return true;
 	/* Only we can have asked a drive to abort. */
 	if ((status & NVME_SC_DNR) || (code == NVME_SC_ABORT_REQ && !queue->transport->drive) ||
-	    code == KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED))
+	    code == KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED) || code == NVME_SC_RESERVATION_CONFLICT)
 		return false;
-	if (code == NVME_SC_ABORT_REQ || code == NVME_SC_ABORT_QUEUE ||
-	    code >> NVME_SCT_SHIFT == NVME_SCT_PATH) {
+	request->blames_path = code == NVME_SC_ABORT_REQ || code == NVME_SC_ABORT_QUEUE ||
+			       code >> NVME_SCT_SHIFT == NVME_SCT_PATH;
+	if (is_ana_status(queue, code)) {
+		if (!kw_nvme_note_blocked(queue, request, code))
+			return kw_nvme_divert(queue, request, true);
+	} else if (request->blames_path) {
 		request->losses++;
-		if (is_hopeless(queue, request))
+		if (kw_nvme_is_hopeless(queue, request))
 			return false;
-		delay_ms = KW_MAX(delay_ms, PATH_RETRY_DELAY_MS);
 	} else if (allowed >= 0 && request->failures++ >= (uint32_t)allowed) {
 		return false;
 	}
+	if (request->blames_path)
+		delay_ms = KW_MAX(delay_ms, PATH_RETRY_DELAY_MS);
 	request->not_before_ticks = kw_now() + kw_ticks_from_ms(delay_ms);
 	TAILQ_INSERT_TAIL(delay_ms ? &queue->delayed : &queue->parked, request, link);
 	kw_defer(&queue->pump, KW_STAGE_SUBMIT);
@@ -190,13 +214,18 @@ void kw_nvme_complete(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot, kw
 		request->done(request, kw_status_code(status) | (status & NVME_SC_DNR));
 }
 
+static bool changes_blocks(const struct kw_nvme_request *request)
+{
+	return request->opcode != nvme_cmd_read && request->opcode != nvme_cmd_compare &&
+	       request->opcode != nvme_cmd_flush;
+}
+
 bool kw_nvme_writes_in_flight(const struct kw_nvme_queue *queue)
 {
 	for (uint16_t i = 0; i < queue->capacity; i++) {
 		const struct kw_nvme_request *request = queue->slots[i].request;
 
-		if (request && request->ns && request->opcode != nvme_cmd_read &&
-		    request->opcode != nvme_cmd_compare && request->opcode != nvme_cmd_flush)
+		if (request && request->ns && changes_blocks(request))
 			return true;
 	}
 	return false;
@@ -208,20 +237,26 @@ void kw_nvme_reclaim(struct kw_nvme_queue *queue)
 		struct kw_nvme_request *request = queue->slots[i].request;
 
 		queue->slots[i].request = NULL;
-		if (request && request->ns) {
-			request->losses++;
+		if (!request || !request->ns)
+			continue;
+		request->losses++;
+		if (changes_blocks(request) && !queue->transport->drive &&
+		    request->ns->incarnation != CANCELLED) {
+			queue->held_epoch = queue->session.epoch;
+			TAILQ_INSERT_HEAD(&queue->held, request, link);
+		} else {
 			TAILQ_INSERT_HEAD(&queue->parked, request, link);
 		}
 	}
 	queue->free_count = 0;
 }
 
-static kw_status verdict(const struct kw_nvme_queue *queue, const struct kw_nvme_request *request,
+static kw_status verdict(const struct kw_nvme_queue *queue, struct kw_nvme_request *request,
 			 kw_status otherwise)
 {
 	kw_status status = check(queue, request);
 
-	if (status == 0 && is_hopeless(queue, request))
+	if (status == 0 && kw_nvme_is_hopeless(queue, request))
 		return KW_STATUS_PATH(NVME_SC_HOST_PATH_ERROR);
 	return status ? status : otherwise;
 }
@@ -242,12 +277,24 @@ void kw_nvme_fail_waiting(struct kw_nvme_queue *queue, kw_status status)
 			TAILQ_INSERT_TAIL(&failed, request, link);
 		}
 	}
-	TAILQ_FOREACH_SAFE(request, &failed, link, next)
-		request->done(request, verdict(queue, request, status));
+	TAILQ_FOREACH_SAFE(request, &failed, link, next) {
+		if (request->is_stale || kw_nvme_is_hopeless(queue, request) ||
+		    !kw_nvme_divert(queue, request, true))
+			request->done(request, verdict(queue, request, status));
+	}
 }
 
 void kw_nvme_cancel(struct kw_nvme_queue *queue, struct kw_nvme_ns *ns)
 {
+	struct kw_nvme_request *request;
+	struct kw_nvme_request *next;
+
 	ns->incarnation = CANCELLED;
+	TAILQ_FOREACH_SAFE(request, &queue->held, link, next) {
+		if (request->ns != ns)
+			continue;
+		TAILQ_REMOVE(&queue->held, request, link);
+		TAILQ_INSERT_TAIL(&queue->parked, request, link);
+	}
 	kw_nvme_fail_waiting(queue, 0);
 }

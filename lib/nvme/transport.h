@@ -8,7 +8,9 @@
 #define KW_NVME_SLOT_BITS 12
 #define KW_NVME_SLOT_MASK ((1U << KW_NVME_SLOT_BITS) - 1)
 /* The most commands that the core has on an admin queue at once. */
-#define KW_NVME_DEPTH_MIN 5
+#define KW_NVME_DEPTH_MIN 6
+/* The most data that one of them moves. A transport that bounces it needs that much room. */
+#define KW_NVME_ADMIN_DATA_MAX (256 * KW_KIB)
 
 /* One command in flight. */
 struct kw_nvme_slot {
@@ -51,6 +53,7 @@ struct kw_nvme_session {
 	uint32_t sgl_support;  /* SGLS */
 	uint32_t max_transfer;
 	uint64_t linger_ms;	    /* How long it may run our commands once we fall silent. */
+	uint32_t transition_ms;	    /* ANATT; 0 if the controller does not report ANA. */
 	uint32_t retry_delay_ms[4]; /* By a status's CRD field. */
 };
 
@@ -79,6 +82,10 @@ struct kw_nvme_queue {
 	uint16_t *free_slots;
 	struct kw_nvme_requests parked;
 	struct kw_nvme_requests delayed;
+	struct kw_nvme_requests held; /* Writes that association `held_epoch` may still run. */
+	uint32_t held_epoch;
+	bool has_connected;
+	kw_nvme_detour *detour;
 	struct kw_task pump;
 	struct kw_task *closed; /* Set once its owner has closed it. */
 
@@ -96,6 +103,7 @@ struct kw_nvme_queue {
 
 	struct kw_nvme_command connect;
 	struct nvmf_connect_data connect_data;
+	struct kw_nvme_auth *auth; /* NULL until it first authenticates. */
 };
 
 /*
@@ -127,8 +135,7 @@ struct kw_nvme_transport {
 
 	/* The rest run on the queue's reactor, and never block. */
 
-	/* Leads to kw_nvme_queue_ready(), on fabrics by kw_nvme_fabrics_connect(), or to a failure.
-	 */
+	/* Leads to kw_nvme_queue_ready(), on fabrics by kw_nvme_fabrics_connect(), or fails. */
 	void (*connect)(struct kw_nvme_queue *queue);
 	/*
 	 * Forgets every command. With `discard`, what has not left yet must never arrive. May be

@@ -1,10 +1,13 @@
 /* The Connect command: who may have a controller, and which queues may join one. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/auth.h"
 
 #include <errno.h>
 #include <string.h>
 
 #define OLD_WRITES_PATIENCE_MS 2000
+/* Anybody may use discovery, and could take every connection. */
+#define MAX_DISCOVERIES_OF_ADDRESS 256
 
 /* Where Connect Invalid Parameters points. */
 #define IN_COMMAND(field) offsetof(struct kw_nvme_cmd, connect.field)
@@ -72,9 +75,20 @@ static kw_status check_access(struct attempt *attempt)
 	if (!port)
 		return refuse_for_now(attempt, IN_DATA(subsysnqn),
 				      "the subsystem has no listener on this address");
+	/* Without Do Not Retry, as the host is wanted. */
+	if (kw_kept_call_holds("host %s of %s", data->hostnqn, data->subsysnqn) &&
+	    !kw_host_find(attempt->subsystem, data->hostnqn))
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST),
+			      "the host's call is kept; see state_get_kept_calls");
 	if (!kw_subsystem_admits(attempt->subsystem, data->hostnqn))
 		return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST)),
 			      "the host is not allowed; see nvmf_subsystem_add_host");
+	const char *objection =
+		kw_tls_objection(attempt->queue, port, attempt->subsystem, data->hostnqn);
+
+	if (objection)
+		return refuse(attempt, KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_CONNECT_INVALID_HOST)),
+			      objection);
 	attempt->queue->listen_address = port->address;
 	return NVME_SC_SUCCESS;
 }
@@ -98,11 +112,39 @@ static kw_status check_size(const struct attempt *attempt)
 	return NVME_SC_SUCCESS;
 }
 
+static bool has_too_many_discoveries(const union kw_address *peer)
+{
+	const struct kw_nvmf_ctrlr *ctrlr;
+	unsigned int count = 0;
+
+	TAILQ_FOREACH(ctrlr, &kw_discovery_subsystem()->ctrlrs, link)
+		count += ctrlr->admin && kw_address_compare_hosts(&ctrlr->admin->peer, peer) == 0;
+	return count >= MAX_DISCOVERIES_OF_ADDRESS;
+}
+
+static kw_status check_room(const struct attempt *attempt)
+{
+	if (kw_target.connection_count >= kw_target.max_connections)
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
+			      "max_connections of nvmf_set_config is reached");
+	if (kw_is_discovery(attempt->subsystem) && has_too_many_discoveries(&attempt->queue->peer))
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
+			      "its address has too many discovery controllers");
+	return NVME_SC_SUCCESS;
+}
+
 static kw_status join(const struct attempt *attempt, struct kw_nvmf_ctrlr *ctrlr)
 {
+	if (!kw_auth_prepare(attempt->queue, ctrlr))
+		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
+			      "too many queues have yet to authenticate");
 	if (!kw_queue_connect(attempt->queue, ctrlr, &attempt->req->cmd))
 		return NVME_SC_ABORT_QUEUE;
 	attempt->req->result = ctrlr->cntlid;
+	if (attempt->queue->is_unproven) {
+		attempt->req->result |= KW_CONNECT_NEEDS_AUTHENTICATION;
+		kw_auth_make_room();
+	}
 	return NVME_SC_SUCCESS;
 }
 
@@ -132,7 +174,8 @@ static kw_status connect_admin_queue(const struct attempt *attempt)
 		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
 			      "a disk still has writes from this host's last connection");
 	}
-	int result = kw_ctrlr_create(&ctrlr, attempt->subsystem, attempt->queue->transport);
+	int result = kw_ctrlr_create(&ctrlr, attempt->subsystem, attempt->queue->transport,
+				     attempt->data.hostnqn);
 
 	if (result < 0)
 		return refuse(attempt, KW_STATUS_SPECIFIC(NVME_SC_CONNECT_CTRL_BUSY),
@@ -140,23 +183,14 @@ static kw_status connect_admin_queue(const struct attempt *attempt)
 					       : "there is no memory for a controller");
 	memcpy(ctrlr->hostid, attempt->data.hostid, sizeof(ctrlr->hostid));
 	memcpy(ctrlr->hostnqn, attempt->data.hostnqn, sizeof(ctrlr->hostnqn));
+	ctrlr->listen_address = attempt->queue->listen_address;
+	kw_access_begin(ctrlr);
 	kw_features_init(ctrlr, attempt->req->cmd.connect.keep_alive_ms);
 	kw_status status = join(attempt, ctrlr);
 
 	if (status != NVME_SC_SUCCESS)
 		kw_ctrlr_free(ctrlr);
 	return status;
-}
-
-static bool has_queue(const struct kw_nvmf_ctrlr *ctrlr, uint16_t qid)
-{
-	const struct kw_nvmf_queue *queue;
-
-	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
-		if (queue->qid == qid)
-			return true;
-	}
-	return false;
 }
 
 static kw_status connect_io_queue(const struct attempt *attempt)
@@ -170,17 +204,24 @@ static kw_status connect_io_queue(const struct attempt *attempt)
 		return refuse_for_now(attempt, IN_DATA(cntlid), "there is no such controller");
 	if (strcmp(ctrlr->hostnqn, attempt->data.hostnqn) != 0)
 		return refuse_field(attempt, IN_DATA(hostnqn), "the controller is another host's");
+	if (ctrlr->admin->tls_serial != attempt->queue->tls_serial)
+		return refuse_field(attempt, IN_DATA(cntlid),
+				    "a controller's queues are all under TLS, or none is");
 	/* Some hosts give their identifier only with the admin queue. */
 	if (!kw_is_all_zeros(attempt->data.hostid, sizeof(ctrlr->hostid)) &&
 	    memcmp(ctrlr->hostid, attempt->data.hostid, sizeof(ctrlr->hostid)) != 0)
 		return refuse_field(attempt, IN_DATA(hostid), "the controller is another host's");
+	if (attempt->subsystem->options.ana_reporting &&
+	    !kw_address_equal(&ctrlr->listen_address, &attempt->queue->listen_address))
+		return refuse_field(attempt, IN_DATA(cntlid),
+				    "with ANA, a controller's queues must use one listener");
 	if (!ctrlr->ready || NVME_CC_SHN(ctrlr->configuration))
 		return refuse_field(attempt, IN_COMMAND(qid), "the controller is not enabled");
 	if (qid > ctrlr->transport->options.max_io_queues)
 		return refuse_field(attempt, IN_COMMAND(qid),
 				    "the queue ID is above max_io_qpairs_per_ctrlr");
 	/* The old queue may only be draining, so a retry can succeed. */
-	if (has_queue(ctrlr, qid))
+	if (kw_ctrlr_has_queue(ctrlr, qid))
 		return refuse(attempt, NVME_SC_CMD_SEQ_ERROR, "the queue ID is in use");
 	return join(attempt, ctrlr);
 }
@@ -194,6 +235,8 @@ static kw_status connect_in_control(struct kw_req *req)
 
 	if (status == NVME_SC_SUCCESS)
 		status = check_size(&attempt);
+	if (status == NVME_SC_SUCCESS)
+		status = check_room(&attempt);
 	if (status != NVME_SC_SUCCESS)
 		return status;
 	return req->cmd.connect.qid == 0 ? connect_admin_queue(&attempt)

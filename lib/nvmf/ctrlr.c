@@ -1,5 +1,7 @@
 /* A controller's life, from its admin queue's Connect to the end of its last queue. */
 #include "nvmf/ctrlr.h"
+#include "nvmf/orphans.h"
+#include "nvmf/reservations.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -15,8 +17,7 @@ struct kw_nvmf_ctrlr *kw_ctrlr_find(const struct kw_subsystem *subsystem, uint16
 	return ctrlr;
 }
 
-/* Identifiers are taken in turn, so that a late I/O Connect does not find a successor. 0 if full.
- */
+/* Identifiers are taken in turn, so that a late I/O Connect finds no successor. 0 if full. */
 static uint16_t take_cntlid(struct kw_subsystem *subsystem)
 {
 	const struct kw_subsystem_options *options = &subsystem->options;
@@ -38,23 +39,42 @@ static uint16_t take_cntlid(struct kw_subsystem *subsystem)
 }
 
 int kw_ctrlr_create(struct kw_nvmf_ctrlr **created, struct kw_subsystem *subsystem,
-		    struct kw_nvmf_transport *transport)
+		    struct kw_nvmf_transport *transport, const char *hostnqn)
 {
 	uint16_t cntlid = take_cntlid(subsystem);
 
 	if (cntlid == 0)
 		return -EBUSY;
-	struct kw_nvmf_ctrlr *ctrlr = calloc(1, sizeof(*ctrlr) + subsystem->options.max_namespaces);
+	return kw_ctrlr_create_as(created, subsystem, transport, hostnqn, cntlid,
+				  kw_orphans_find_sibling(subsystem, hostnqn));
+}
 
-	if (!ctrlr)
+int kw_ctrlr_create_as(struct kw_nvmf_ctrlr **created, struct kw_subsystem *subsystem,
+		       struct kw_nvmf_transport *transport, const char *hostnqn, uint16_t cntlid,
+		       const struct kw_nvmf_ctrlr *sibling)
+{
+	size_t nsids = subsystem->options.max_namespaces;
+	size_t groups = subsystem->options.ana_reporting ? nsids : 0;
+	struct kw_nvmf_ctrlr *ctrlr =
+		calloc(1, sizeof(*ctrlr) + groups * sizeof(uint32_t) + 2 * nsids);
+
+	if (ctrlr)
+		ctrlr->orphans = kw_orphans_join(sibling);
+	if (!ctrlr || !ctrlr->orphans) {
+		free(ctrlr);
 		return -ENOMEM;
+	}
 	ctrlr->subsystem = subsystem;
 	ctrlr->transport = transport;
 	ctrlr->cntlid = cntlid;
-	ctrlr->changed_namespaces = (bool *)(ctrlr + 1);
+	ctrlr->lease = KW_LEASE_ENDLESS;
+	ctrlr->ana.group_changes = (uint32_t *)(ctrlr + 1);
+	ctrlr->changed_namespaces = (bool *)(ctrlr->ana.group_changes + groups);
+	ctrlr->access = (_Atomic uint8_t *)(ctrlr->changed_namespaces + nsids);
 	TAILQ_INIT(&ctrlr->queues);
 	TAILQ_INSERT_TAIL(&subsystem->ctrlrs, ctrlr, link);
 	kw_subsystem_hold(subsystem);
+	kw_accounts_join(ctrlr, hostnqn);
 	*created = ctrlr;
 	return 0;
 }
@@ -62,7 +82,10 @@ int kw_ctrlr_create(struct kw_nvmf_ctrlr **created, struct kw_subsystem *subsyst
 void kw_ctrlr_free(struct kw_nvmf_ctrlr *ctrlr)
 {
 	TAILQ_REMOVE(&ctrlr->subsystem->ctrlrs, ctrlr, link);
+	kw_accounts_leave(ctrlr);
 	kw_subsystem_release(ctrlr->subsystem);
+	kw_notices_reset(ctrlr);
+	kw_orphans_leave(ctrlr->orphans);
 	free(ctrlr);
 }
 
@@ -80,9 +103,21 @@ static void log_change(const struct kw_nvmf_ctrlr *ctrlr, const char *change, co
 	       kw_address_format(&ctrlr->admin->peer, peer), change, cause);
 }
 
+bool kw_ctrlr_has_queue(const struct kw_nvmf_ctrlr *ctrlr, uint16_t qid)
+{
+	const struct kw_nvmf_queue *queue;
+
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
+		if (queue->qid == qid && !queue->is_unproven)
+			return true;
+	}
+	return false;
+}
+
 void kw_ctrlr_add_queue(struct kw_nvmf_ctrlr *ctrlr, struct kw_nvmf_queue *queue)
 {
 	TAILQ_INSERT_TAIL(&ctrlr->queues, queue, ctrlr_link);
+	kw_target.connection_count++;
 	if (queue->qid != 0) {
 		ctrlr->io_queue_count++;
 		ctrlr->needs_flush = true;
@@ -152,6 +187,7 @@ void kw_ctrlr_traffic(const struct kw_nvmf_ctrlr *ctrlr, struct kw_traffic *tota
 void kw_ctrlr_remove_queue(struct kw_nvmf_ctrlr *ctrlr, struct kw_nvmf_queue *queue)
 {
 	TAILQ_REMOVE(&ctrlr->queues, queue, ctrlr_link);
+	kw_target.connection_count--;
 	add_traffic(&ctrlr->past_traffic, &queue->traffic);
 	if (queue->qid == 0) {
 		kw_ctrlr_end(ctrlr, "its admin queue closed");

@@ -1,8 +1,13 @@
 /* The discovery log. It is made anew for each read, from what that host may use. */
 #include "nvmf/ctrlr.h"
+#include "nvmf/referral.h"
 
 #include <stdio.h>
 #include <string.h>
+
+/* Another target's port and queue size are unknown here, and every controller takes this size. */
+#define REFERRAL_PORT_ID 0
+#define REFERRAL_ADMIN_DEPTH 32
 
 void kw_discovery_changed(void)
 {
@@ -13,6 +18,13 @@ void kw_discovery_changed(void)
 		kw_event_raise(ctrlr, KW_EVENT_DISCOVERY);
 }
 
+/* The scope of a link-local address names our interface, not the host's. */
+static void format_host(const union kw_address *address, char text[KW_HOST_TEXT_SIZE])
+{
+	kw_address_host(address, text);
+	text[strcspn(text, "%")] = '\0';
+}
+
 /* A host cannot connect to a wildcard, so it is told the address that it has reached us on. */
 static bool find_host_text(const struct kw_port *port, const struct kw_nvmf_queue *queue,
 			   char text[KW_HOST_TEXT_SIZE])
@@ -21,9 +33,7 @@ static bool find_host_text(const struct kw_port *port, const struct kw_nvmf_queu
 
 	if (wildcard && port->address.any.sa_family != queue->local.any.sa_family)
 		return false;
-	kw_address_host(wildcard ? &queue->local : &port->address, text);
-	/* The scope of a link-local address names our interface, not the host's. */
-	text[strcspn(text, "%")] = '\0';
+	format_host(wildcard ? &queue->local : &port->address, text);
 	return true;
 }
 
@@ -40,9 +50,43 @@ static bool passes_filter(const struct kw_port *port, const char *host,
 		return false;
 	if (!(filter & KW_MATCH_ADDRESS))
 		return true;
-	kw_address_host(&queue->local, reached);
-	reached[strcspn(reached, "%")] = '\0';
+	format_host(&queue->local, reached);
 	return strcmp(host, reached) == 0;
+}
+
+static void set_place(struct nvmf_disc_log_entry *entry, const char *nqn,
+		      const union kw_address *address, const char *host)
+{
+	bool v6 = address->any.sa_family == AF_INET6;
+	char service[8];
+
+	entry->adrfam = v6 ? NVMF_ADDR_FAMILY_IP6 : NVMF_ADDR_FAMILY_IP4;
+	snprintf(service, sizeof(service), "%u", kw_address_port(address));
+	kw_pad_text(entry->trsvcid, sizeof(entry->trsvcid), service);
+	kw_pad_text(entry->traddr, sizeof(entry->traddr), host);
+	memcpy(entry->subnqn, nqn, strlen(nqn));
+}
+
+static void put_referral(const struct kw_log_window *window, uint64_t at,
+			 const struct kw_referral *referral)
+{
+	bool discovery = strcmp(referral->subnqn, NVME_DISC_SUBSYS_NAME) == 0;
+	char host[KW_HOST_TEXT_SIZE];
+	struct nvmf_disc_log_entry entry = {
+		.trtype = referral->type->type,
+		.subtype = discovery ? NVME_NQN_DISC : NVME_NQN_NVME,
+		.treq = referral->secure_channel ? NVMF_TREQ_REQUIRED : NVMF_TREQ_NOT_REQUIRED,
+		.tsas = referral->type->address_subtype,
+		.portid = REFERRAL_PORT_ID,
+		.cntlid = KW_CNTLID_DYNAMIC,
+		.asqsz = REFERRAL_ADMIN_DEPTH,
+	};
+
+	if (referral->secure_channel && entry.trtype == NVMF_TRTYPE_TCP)
+		entry.tsas.tcp.sectype = NVMF_TCP_SECTYPE_TLS13;
+	format_host(&referral->address, host);
+	set_place(&entry, referral->subnqn, &referral->address, host);
+	kw_log_window_put(window, at, &entry, sizeof(entry));
 }
 
 static void put_entry(const struct kw_log_window *window, uint64_t at,
@@ -50,13 +94,11 @@ static void put_entry(const struct kw_log_window *window, uint64_t at,
 		      const char *host)
 {
 	bool discovery = kw_is_discovery(subsystem);
-	bool v6 = port->address.any.sa_family == AF_INET6;
-	char service[8];
 	struct nvmf_disc_log_entry entry = {
 		.trtype = port->transport->ops->type,
-		.adrfam = v6 ? NVMF_ADDR_FAMILY_IP6 : NVMF_ADDR_FAMILY_IP4,
 		.subtype = discovery ? NVME_NQN_CURR : NVME_NQN_NVME,
-		.treq = NVMF_TREQ_NOT_REQUIRED | NVMF_TREQ_DISABLE_SQFLOW,
+		.treq = (port->is_secure ? NVMF_TREQ_REQUIRED : NVMF_TREQ_NOT_REQUIRED) |
+			NVMF_TREQ_DISABLE_SQFLOW,
 		.tsas = port->transport->ops->address_subtype,
 		.portid = port->id,
 		.cntlid = KW_CNTLID_DYNAMIC,
@@ -64,10 +106,9 @@ static void put_entry(const struct kw_log_window *window, uint64_t at,
 		.eflags = discovery ? NVMF_DISC_EFLAGS_EPCSD : 0,
 	};
 
-	snprintf(service, sizeof(service), "%u", kw_address_port(&port->address));
-	kw_pad_text(entry.trsvcid, sizeof(entry.trsvcid), service);
-	kw_pad_text(entry.traddr, sizeof(entry.traddr), host);
-	memcpy(entry.subnqn, subsystem->options.nqn, strlen(subsystem->options.nqn));
+	if (port->is_secure)
+		entry.tsas.tcp.sectype = NVMF_TCP_SECTYPE_TLS13;
+	set_place(&entry, subsystem->options.nqn, &port->address, host);
 	kw_log_window_put(window, at, &entry, sizeof(entry));
 }
 
@@ -90,6 +131,11 @@ uint64_t kw_discovery_log(const struct kw_nvmf_queue *queue, const struct kw_log
 			size += sizeof(struct nvmf_disc_log_entry);
 			header.numrec++;
 		}
+	}
+	for (unsigned int i = 0; kw_referral_at(i); i++) {
+		put_referral(window, size, kw_referral_at(i));
+		size += sizeof(struct nvmf_disc_log_entry);
+		header.numrec++;
 	}
 	kw_log_window_put(window, 0, &header, sizeof(header));
 	return size;

@@ -1,5 +1,6 @@
 /* Asynchronous events. Control code raises them, and the admin queue's reactor reports them. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/reservations.h"
 
 #include <string.h>
 
@@ -7,14 +8,18 @@ static const struct event_kind {
 	uint8_t type;
 	uint8_t information;
 	uint8_t log_id;
-	uint32_t enabled_by;
+	uint32_t enabled_by; /* 0 if it needs no enabling. */
 } kinds[] = {
 	[KW_EVENT_TEMPERATURE] = {NVME_AER_SMART, NVME_AER_SMART_TEMPERATURE_THRESHOLD,
 				  NVME_LOG_LID_SMART, NVME_SMART_CRIT_TEMPERATURE},
 	[KW_EVENT_NAMESPACES] = {NVME_AER_NOTICE, NVME_AER_NOTICE_NS_CHANGED,
 				 NVME_LOG_LID_CHANGED_NS, NVME_CTRL_OAES_NA},
+	[KW_EVENT_RESERVATION] = {NVME_AER_CSS, NVME_AER_CSS_NVM_RESERVATION,
+				  NVME_LOG_LID_RESERVATION},
 	[KW_EVENT_DISCOVERY] = {NVME_AER_NOTICE, NVME_AER_NOTICE_DISC_CHANGED,
 				NVME_LOG_LID_DISCOVER, (uint32_t)NVME_CTRL_OAES_DL},
+	[KW_EVENT_ANA] = {NVME_AER_NOTICE, NVME_AER_NOTICE_ANA, NVME_LOG_LID_ANA,
+			  NVME_CTRL_OAES_ANA},
 };
 
 /* On the reactor */
@@ -116,12 +121,13 @@ uint32_t kw_events_offered(const struct kw_nvmf_ctrlr *ctrlr)
 {
 	if (kw_is_discovery(ctrlr->subsystem))
 		return kinds[KW_EVENT_DISCOVERY].enabled_by;
-	return kinds[KW_EVENT_TEMPERATURE].enabled_by | kinds[KW_EVENT_NAMESPACES].enabled_by;
+	return kinds[KW_EVENT_TEMPERATURE].enabled_by | kinds[KW_EVENT_NAMESPACES].enabled_by |
+	       (ctrlr->subsystem->options.ana_reporting ? kinds[KW_EVENT_ANA].enabled_by : 0);
 }
 
 void kw_event_raise(struct kw_nvmf_ctrlr *ctrlr, enum kw_event event)
 {
-	if (ctrlr->admin && ctrlr->features.enabled_events & kinds[event].enabled_by)
+	if (ctrlr->admin && !(kinds[event].enabled_by & ~ctrlr->features.enabled_events))
 		change_event(ctrlr, event, raise_on_reactor);
 }
 
@@ -131,6 +137,8 @@ void kw_events_acknowledge(struct kw_nvmf_ctrlr *ctrlr, uint8_t log_id)
 		if (kinds[event].log_id == log_id)
 			change_event(ctrlr, event, clear_on_reactor);
 	}
+	if (log_id == NVME_LOG_LID_ANA)
+		ctrlr->ana.is_unread = false;
 	if (log_id == NVME_LOG_LID_CHANGED_NS)
 		memset(ctrlr->changed_namespaces, 0, ctrlr->subsystem->options.max_namespaces);
 }
@@ -138,7 +146,15 @@ void kw_events_acknowledge(struct kw_nvmf_ctrlr *ctrlr, uint8_t log_id)
 void kw_events_reset(struct kw_nvmf_ctrlr *ctrlr)
 {
 	kw_reactor_call(ctrlr->admin->group->reactor, reset_on_reactor, ctrlr);
+	kw_notices_reset(ctrlr);
+	kw_ana_reset(ctrlr);
 	memset(ctrlr->changed_namespaces, 0, ctrlr->subsystem->options.max_namespaces);
+}
+
+void kw_announce_namespace_to(struct kw_nvmf_ctrlr *ctrlr, uint32_t nsid)
+{
+	ctrlr->changed_namespaces[nsid - 1] = true;
+	kw_event_raise(ctrlr, KW_EVENT_NAMESPACES);
 }
 
 void kw_announce_namespace(struct kw_subsystem *subsystem, uint32_t nsid)
@@ -146,7 +162,7 @@ void kw_announce_namespace(struct kw_subsystem *subsystem, uint32_t nsid)
 	struct kw_nvmf_ctrlr *ctrlr;
 
 	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link) {
-		ctrlr->changed_namespaces[nsid - 1] = true;
-		kw_event_raise(ctrlr, KW_EVENT_NAMESPACES);
+		if (kw_access_of(ctrlr, nsid))
+			kw_announce_namespace_to(ctrlr, nsid);
 	}
 }

@@ -1,9 +1,9 @@
 /* Get Features and Set Features. Each controller has its own values, and none can be saved. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/reservations.h"
 
 #include <string.h>
 
-#define SAVE_BIT (1U << 31)
 #define CHANGEABLE_BIT 0x4
 #define NO_BURST_LIMIT 0x7
 #define NOT_CHANGEABLE KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_FEATURE_NOT_CHANGEABLE))
@@ -118,6 +118,9 @@ static kw_status get_value(struct kw_req *req, struct kw_features *features)
 		break;
 	case NVME_FEAT_FID_HOST_ID:
 		return get_host_id(req);
+	case NVME_FEAT_FID_RESV_MASK:
+	case NVME_FEAT_FID_RESV_PERSIST:
+		return kw_reservation_get_feature(req, features == &req->queue->ctrlr->features);
 	default:
 		return KW_BAD_FIELD;
 	}
@@ -133,6 +136,8 @@ static kw_status get_feature(struct kw_req *req)
 
 	if (!is_offered(req) || select > NVME_GET_FEATURES_SEL_SUPPORTED)
 		return KW_BAD_FIELD;
+	if (kw_ana_bars_feature(req))
+		return KW_INACCESSIBLE;
 	if (asks_capabilities && feature_of(req) == NVME_FEAT_FID_HOST_ID)
 		return NVME_SC_SUCCESS;
 	kw_status status = get_value(req, current ? &ctrlr->features : &ctrlr->default_features);
@@ -165,6 +170,21 @@ static void enable_events(struct kw_nvmf_ctrlr *ctrlr, uint32_t wanted)
 	/* A condition that holds already is reported when its notice is enabled. */
 	if (added & NVME_SMART_CRIT_TEMPERATURE && kw_temperature_is_out_of_range(features))
 		kw_event_raise(ctrlr, KW_EVENT_TEMPERATURE);
+	/* Linux reads the ANA log first, and would never hear of a change in between. */
+	if (added & NVME_CTRL_OAES_ANA && ctrlr->ana.is_unread)
+		kw_event_raise(ctrlr, KW_EVENT_ANA);
+}
+
+/* Anyone can connect a queue, so one that has yet to authenticate does not count. */
+static bool has_io_queues(const struct kw_nvmf_ctrlr *ctrlr)
+{
+	const struct kw_nvmf_queue *queue;
+
+	TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
+		if (queue->qid != 0 && !queue->is_unproven)
+			return true;
+	}
+	return false;
 }
 
 static kw_status set_queue_counts(struct kw_req *req)
@@ -173,7 +193,7 @@ static kw_status set_queue_counts(struct kw_req *req)
 
 	if ((req->cmd.cdw11 & 0xffff) == 0xffff || req->cmd.cdw11 >> 16 == 0xffff)
 		return KW_BAD_FIELD;
-	if (ctrlr->io_queue_count > 0)
+	if (has_io_queues(ctrlr))
 		return KW_BAD_SEQUENCE;
 	req->result = queue_counts(ctrlr);
 	return NVME_SC_SUCCESS;
@@ -187,7 +207,9 @@ static kw_status set_feature(struct kw_req *req)
 
 	if (!is_offered(req))
 		return KW_BAD_FIELD;
-	if (req->cmd.cdw10 & SAVE_BIT)
+	if (kw_ana_bars_feature(req))
+		return KW_INACCESSIBLE;
+	if (req->cmd.cdw10 & KW_FEATURE_SAVE_BIT)
 		return KW_REFUSED(KW_STATUS_SPECIFIC(NVME_SC_FEATURE_NOT_SAVEABLE));
 	switch (feature_of(req)) {
 	case NVME_FEAT_FID_ARBITRATION:
@@ -217,6 +239,8 @@ static kw_status set_feature(struct kw_req *req)
 		features->keep_alive_ms = round_keep_alive(ctrlr, value);
 		kw_queue_set_keep_alive(req->queue);
 		return NVME_SC_SUCCESS;
+	case NVME_FEAT_FID_RESV_MASK:
+		return kw_reservation_set_mask(req);
 	case NVME_FEAT_FID_HOST_ID:
 		/* On a fabric, Connect has set it. */
 		return KW_BAD_SEQUENCE;
@@ -232,4 +256,8 @@ static kw_status check_feature(struct kw_req *req)
 }
 
 const struct kw_command kw_get_features_command = {.check = check_feature, .control = get_feature};
-const struct kw_command kw_set_features_command = {.check = check_feature, .control = set_feature};
+const struct kw_command kw_set_features_command = {
+	.check = check_feature,
+	.execute = kw_reservation_route_feature,
+	.control = set_feature,
+};

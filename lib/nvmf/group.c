@@ -15,7 +15,7 @@ int kw_groups_start(struct kw_error *err)
 		return 0;
 	if (count == 0)
 		return kw_fail(err, -ENOTSUP, "this program has no reactors to serve hosts on");
-	groups = aligned_alloc(KW_CACHE_LINE, (count + 1) * sizeof(*groups));
+	groups = kw_lines_alloc((count + 1) * sizeof(*groups));
 	if (!groups)
 		return kw_fail(err, -ENOMEM, "no memory for the poll groups");
 	for (unsigned int i = 0; i <= count; i++) {
@@ -44,6 +44,16 @@ struct kw_group *kw_group_at(unsigned int index)
 struct kw_group *kw_service_group(void)
 {
 	return &groups[kw_reactor_count()];
+}
+
+static void do_nothing(void *arg)
+{
+}
+
+void kw_groups_synchronize(void)
+{
+	for (unsigned int i = 0; i < kw_reactor_count(); i++)
+		kw_reactor_call(kw_reactor_at(i), do_nothing, NULL);
 }
 
 static bool may_serve(const struct kw_group *group)

@@ -1,5 +1,6 @@
 /* The Identify command. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/reservations.h"
 
 #include <string.h>
 
@@ -8,6 +9,7 @@
 #define MAX_DISCARD_RANGES 255
 #define FLUSH_NEEDS_AN_NSID (2 << 1)
 #define ONE_READ_ONLY_SLOT 0x3
+#define ONLY_COPY_FORMAT_0 0x1
 
 union identity {
 	struct nvme_id_ctrl ctrlr;
@@ -26,39 +28,38 @@ void kw_pad_text(char *field, size_t size, const char *text)
 	memcpy(field, text, KW_MIN(length, size));
 }
 
-/* A host asks once, and keeps the answer when it gains namespaces. So an empty subsystem says yes.
- */
-static bool can_deallocate(const struct kw_subsystem *subsystem)
+/* A host asks once, and keeps the answer as namespaces come. So an empty subsystem says yes. */
+static bool any_namespace(const struct kw_subsystem *subsystem,
+			  bool (*is_able)(const struct kw_namespace *ns))
 {
 	const struct kw_namespace *ns;
 
 	KW_FOREACH_NAMESPACE(ns, subsystem) {
-		if (ns->info->can_unmap)
+		if (is_able(ns))
 			return true;
 	}
 	return !kw_namespace_after(subsystem, 0);
 }
 
-/* Unlike a deallocation it cannot be skipped, so it is offered only if every namespace has it. */
-static bool can_compare(const struct kw_subsystem *subsystem)
+static bool can_deallocate(const struct kw_namespace *ns)
 {
-	const struct kw_namespace *ns;
+	return ns->info->can_unmap;
+}
 
-	KW_FOREACH_NAMESPACE(ns, subsystem) {
-		if (!ns->info->can_compare)
-			return false;
-	}
-	return kw_namespace_after(subsystem, 0) != NULL;
+static bool can_fuse(const struct kw_namespace *ns)
+{
+	return kw_fused_block_limit(ns) > 0;
 }
 
 uint16_t kw_optional_commands(const struct kw_nvmf_ctrlr *ctrlr)
 {
 	uint16_t commands = NVME_CTRL_ONCS_WRITE_ZEROES | NVME_CTRL_ONCS_SAVE_FEATURES;
 
-	if (can_deallocate(ctrlr->subsystem))
+	if (any_namespace(ctrlr->subsystem, kw_has_reservations))
+		commands |= NVME_CTRL_ONCS_RESERVATIONS;
+	if (any_namespace(ctrlr->subsystem, can_deallocate))
 		commands |= NVME_CTRL_ONCS_DSM;
-	if (can_compare(ctrlr->subsystem))
-		commands |= NVME_CTRL_ONCS_COMPARE;
+	commands |= NVME_CTRL_ONCS_COMPARE | NVME_CTRL_ONCS_COPY;
 	return commands & ~ctrlr->transport->options.masked_oncs;
 }
 
@@ -77,11 +78,15 @@ static void identify_io_controller(const struct kw_nvmf_ctrlr *ctrlr, struct nvm
 	id->cqes = 0x44;
 	id->nn = ctrlr->subsystem->options.max_namespaces;
 	id->oncs = kw_optional_commands(ctrlr);
+	if (kw_offers_fused(options) && any_namespace(ctrlr->subsystem, can_fuse))
+		id->fuses = NVME_CTRL_FUSES_COMPARE_AND_WRITE;
+	id->ocfs = id->oncs & NVME_CTRL_ONCS_COPY ? ONLY_COPY_FORMAT_0 : 0;
 	/* Whatever the namespaces are now: a host that hears "no" never sends Flush or FUA. */
 	id->vwc = NVME_CTRL_VWC_PRESENT | FLUSH_NEEDS_AN_NSID;
 	id->ioccsz = (sizeof(struct kw_nvme_cmd) + options->in_capsule_size) / 16;
 	id->iorcsz = sizeof(struct kw_nvme_cpl) / 16;
 	id->msdbd = 1;
+	kw_ana_identify(ctrlr, id);
 }
 
 static void identify_controller(const struct kw_nvmf_ctrlr *ctrlr, struct nvme_id_ctrl *id)
@@ -144,11 +149,17 @@ static void identify_hints(const struct kw_bdev_info *info, struct nvme_id_ns *i
 		id->nsfeat |= NVME_NS_FEAT_IO_OPT;
 }
 
+static uint32_t ana_group_of(const struct kw_namespace *ns)
+{
+	return ns->subsystem->options.ana_reporting ? ns->ana_group : 0;
+}
+
 static void identify_namespace(const struct kw_namespace *ns, struct nvme_id_ns *id)
 {
 	id->nsze = ns->info->block_count;
 	id->ncap = id->nsze;
 	id->nuse = id->nsze;
+	id->anagrpid = ana_group_of(ns);
 	id->nmic = NVME_NS_NMIC_SHARED;
 	id->nsattr = ns->info->read_only ? NVME_NS_NSATTR_WRITE_PROTECTED : 0;
 	if (ns->info->can_unmap && ns->info->unmap_zeroes)
@@ -156,6 +167,9 @@ static void identify_namespace(const struct kw_namespace *ns, struct nvme_id_ns 
 	id->lbaf[0].ds = ns->block_shift;
 	memcpy(id->nguid, ns->ids.nguid, sizeof(id->nguid));
 	memcpy(id->eui64, ns->ids.eui64, sizeof(id->eui64));
+	id->nsfeat |= NVME_NS_FEAT_NATOMIC;
+	id->nacwu = hint(kw_fused_block_limit(ns), 1);
+	kw_copy_identify(ns, id);
 	identify_hints(ns->info, id);
 }
 
@@ -164,6 +178,7 @@ static void identify_independent(const struct kw_namespace *ns,
 {
 	id->nmic = NVME_NS_NMIC_SHARED;
 	id->nsattr = ns->info->read_only ? NVME_NS_NSATTR_WRITE_PROTECTED : 0;
+	id->anagrpid = ana_group_of(ns);
 	id->nstat = 1;
 }
 
@@ -186,16 +201,16 @@ static void list_descriptors(const struct kw_namespace_ids *ids, uint8_t *next)
 	put_descriptor(next, NVME_NIDT_CSI, &command_set, sizeof(command_set));
 }
 
-static kw_status list_namespaces(const struct kw_subsystem *subsystem, uint32_t after,
+static kw_status list_namespaces(const struct kw_nvmf_ctrlr *ctrlr, uint32_t after,
 				 struct nvme_ns_list *list)
 {
-	const struct kw_namespace *ns = kw_namespace_after(subsystem, after);
+	const struct kw_namespace *ns = kw_visible_namespace_after(ctrlr, after);
 
 	if (after >= NVME_NSID_ALL - 1)
 		return KW_BAD_NAMESPACE;
 	for (size_t i = 0; ns && i < KW_COUNT_OF(list->ns); i++) {
 		list->ns[i] = ns->nsid;
-		ns = kw_namespace_after(subsystem, ns->nsid);
+		ns = kw_visible_namespace_after(ctrlr, ns->nsid);
 	}
 	return NVME_SC_SUCCESS;
 }
@@ -204,7 +219,7 @@ static kw_status list_namespaces(const struct kw_subsystem *subsystem, uint32_t 
 static kw_status identify_by_nsid(const struct kw_req *req, uint8_t what, union identity *id)
 {
 	const struct kw_subsystem *subsystem = req->queue->subsystem;
-	const struct kw_namespace *ns = kw_namespace_find(subsystem, req->cmd.nsid);
+	const struct kw_namespace *ns = kw_visible_namespace(req->queue->ctrlr, req->cmd.nsid);
 
 	if (req->cmd.nsid == 0 || req->cmd.nsid > subsystem->options.max_namespaces)
 		return KW_BAD_NAMESPACE;
@@ -216,6 +231,13 @@ static kw_status identify_by_nsid(const struct kw_req *req, uint8_t what, union 
 		list_descriptors(&ns->ids, id->bytes);
 	else if (what == NVME_IDENTIFY_CNS_CSI_INDEPENDENT_ID_NS)
 		identify_independent(ns, &id->independent);
+	if (what == NVME_IDENTIFY_CNS_NS)
+		id->ns.rescap = kw_reservation_capabilities(req->queue->ctrlr, ns);
+	else if (what == NVME_IDENTIFY_CNS_CSI_INDEPENDENT_ID_NS)
+		id->independent.rescap = kw_reservation_capabilities(req->queue->ctrlr, ns);
+	if (what == NVME_IDENTIFY_CNS_NS &&
+	    kw_access_status(req->queue->ctrlr, ns->nsid) == KW_INACCESSIBLE)
+		id->ns.nuse = 0;
 	return NVME_SC_SUCCESS;
 }
 
@@ -239,7 +261,7 @@ static kw_status build_identity(const struct kw_req *req, union identity *id)
 		return NVME_SC_SUCCESS;
 	case NVME_IDENTIFY_CNS_NS_ACTIVE_LIST:
 	case NVME_IDENTIFY_CNS_CSI_NS_ACTIVE_LIST:
-		return list_namespaces(ctrlr->subsystem, req->cmd.nsid, &id->list);
+		return list_namespaces(ctrlr, req->cmd.nsid, &id->list);
 	case NVME_IDENTIFY_CNS_NS:
 	case NVME_IDENTIFY_CNS_NS_DESC_LIST:
 	case NVME_IDENTIFY_CNS_CSI_NS:

@@ -1,45 +1,20 @@
-/*
- * The NVM commands. A request holds no namespace while it waits for its host, so none can delay
- * a removal: it looks the namespace up again when it executes.
- */
-#include "nvmf/ctrlr.h"
+/* The basic NVM commands, and the table of all. */
+#include "nvmf/io.h"
 
 #include <string.h>
 
-static uint32_t block_count_of(const struct kw_req *req)
-{
-	return req->cmd.rw.last_block + 1U;
-}
-
-static bool is_in_range(const struct kw_namespace *ns, uint64_t lba, uint64_t block_count)
-{
-	uint64_t size = atomic_load_explicit(&ns->info->block_count, memory_order_relaxed);
-
-	/* The host picks both numbers, so their sum could wrap. */
-	return lba <= size && block_count <= size - lba;
-}
-
 /* Checking */
-
-static const struct kw_namespace *choose_namespace(struct kw_req *req)
-{
-	const struct kw_namespace *ns = kw_namespace_find(req->queue->subsystem, req->cmd.nsid);
-
-	if (kw_likely(ns))
-		req->namespace_serial = ns->serial;
-	return ns;
-}
 
 static inline kw_status check_blocks(const struct kw_req *req, const struct kw_namespace *ns,
 				     bool has_data)
 {
 	if (kw_unlikely(!ns))
 		return KW_BAD_NAMESPACE;
-	uint64_t length = has_data ? (uint64_t)block_count_of(req) << ns->block_shift : 0;
+	uint64_t length = has_data ? (uint64_t)kw_req_block_count(req) << ns->block_shift : 0;
 
 	if (kw_unlikely(req->data.iov_len != length))
 		return KW_BAD_LENGTH;
-	if (kw_unlikely(!is_in_range(ns, req->cmd.rw.lba, block_count_of(req))))
+	if (kw_unlikely(!kw_namespace_has_blocks(ns, req->cmd.rw.lba, kw_req_block_count(req))))
 		return KW_REFUSED(NVME_SC_LBA_RANGE);
 	if (kw_unlikely(ns->info->read_only) && req->command->changes_blocks)
 		return KW_REFUSED(NVME_SC_NS_WRITE_PROTECTED);
@@ -48,33 +23,34 @@ static inline kw_status check_blocks(const struct kw_req *req, const struct kw_n
 
 static kw_status check_transfer(struct kw_req *req)
 {
-	const struct kw_namespace *ns = choose_namespace(req);
+	const struct kw_namespace *ns = kw_req_choose_namespace(req);
 	kw_status status = check_blocks(req, ns, true);
 
 	if (kw_unlikely(status != NVME_SC_SUCCESS))
 		return status;
-	if (ns->info->completes_inline)
-		req->traits |= KW_REQ_INLINE;
-	if (ns->info->can_lend && req->cmd.opcode == nvme_cmd_read)
+	const struct kw_bdev_info *info = ns->info;
+
+	req->traits |= info->completes_inline ? KW_REQ_INLINE : 0;
+	if (kw_unlikely(atomic_load_explicit(&info->is_limited, memory_order_relaxed)))
+		req->traits |= KW_REQ_LIMITED;
+	else if (req->cmd.opcode == nvme_cmd_read && info->can_lend)
 		req->traits |= KW_REQ_LENDABLE;
 	return NVME_SC_SUCCESS;
 }
 
 static kw_status check_compare(struct kw_req *req)
 {
-	const struct kw_namespace *ns = choose_namespace(req);
-
-	return ns && !ns->info->can_compare ? KW_BAD_OPCODE : check_blocks(req, ns, true);
+	return check_blocks(req, kw_req_choose_limited_namespace(req), true);
 }
 
 static kw_status check_write_zeroes(struct kw_req *req)
 {
-	return check_blocks(req, choose_namespace(req), false);
+	return check_blocks(req, kw_req_choose_namespace(req), false);
 }
 
 static kw_status check_flush(struct kw_req *req)
 {
-	if (!choose_namespace(req))
+	if (!kw_req_choose_namespace(req))
 		return KW_BAD_NAMESPACE;
 	return req->data.iov_len == 0 ? NVME_SC_SUCCESS : KW_BAD_LENGTH;
 }
@@ -86,7 +62,7 @@ static unsigned int range_count_of(const struct kw_req *req)
 
 static kw_status check_dataset_management(struct kw_req *req)
 {
-	if (!choose_namespace(req))
+	if (!kw_req_choose_namespace(req))
 		return KW_BAD_NAMESPACE;
 	/* Linux sends room for 256 ranges, however few it fills in. */
 	if (req->data.iov_len < range_count_of(req) * sizeof(struct nvme_dsm_range))
@@ -96,82 +72,52 @@ static kw_status check_dataset_management(struct kw_req *req)
 
 /* Executing */
 
-/* The namespace that the request was checked against; NULL if it has been removed since. */
-static inline const struct kw_namespace *namespace_of(const struct kw_req *req)
-{
-	const struct kw_namespace *ns = kw_namespace_find(req->queue->subsystem, req->cmd.nsid);
-
-	return kw_likely(ns && ns->serial == req->namespace_serial) ? ns : NULL;
-}
-
-static inline struct kw_bdev_channel *channel_for(const struct kw_req *req,
-						  const struct kw_namespace *ns)
-{
-	return ns->channels[req->queue->group->index].channel;
-}
-
-static inline kw_status counted(const struct kw_req *req, kw_status status)
-{
-	struct kw_nvmf_queue *queue = req->queue;
-
-	if (status == KW_STATUS_PENDING)
-		return status;
-	queue->group->executed_io++;
-	if (kw_unlikely(status != NVME_SC_SUCCESS))
-		return status;
-	if (req->cmd.opcode == nvme_cmd_read) {
-		kw_counter_add(&queue->traffic.reads, 1);
-		kw_counter_add(&queue->traffic.bytes_read, req->data.iov_len);
-	} else if (req->cmd.opcode == nvme_cmd_write) {
-		kw_counter_add(&queue->traffic.writes, 1);
-		kw_counter_add(&queue->traffic.bytes_written, req->data.iov_len);
-	}
-	return status;
-}
-
 static void on_io_done(struct kw_io *io, kw_status status)
 {
 	struct kw_req *req = KW_CONTAINER_OF(io, struct kw_req, io);
 
-	kw_req_complete(req, counted(req, status));
+	kw_req_complete(req, kw_req_counted(req, status));
 }
 
 static inline kw_status submit(struct kw_req *req, enum kw_io_type type, uint16_t flags)
 {
-	const struct kw_namespace *ns = namespace_of(req);
+	const struct kw_namespace *ns;
+	kw_status status = kw_req_enter_namespace(req, &ns);
 	struct kw_io *io = &req->io;
 	bool has_range = type != KW_IO_FLUSH;
 
-	if (kw_unlikely(!ns))
-		return KW_BAD_NAMESPACE;
+	if (kw_unlikely(status != NVME_SC_SUCCESS))
+		return status;
 	io->type = type;
 	io->flags = flags;
 	io->iov = &req->data;
 	io->iov_count = req->data.iov_len > 0;
 	io->offset_blocks = has_range ? req->cmd.rw.lba : 0;
-	io->block_count = has_range ? block_count_of(req) : 0;
+	io->block_count = has_range ? kw_req_block_count(req) : 0;
 	io->done = on_io_done;
-	return counted(req, kw_bdev_submit(channel_for(req, ns), io));
+	io->sender = &req->sender;
+	io->lease = req->command->changes_blocks ? &req->queue->ctrlr->lease : NULL;
+	return kw_req_counted(req, kw_bdev_submit(kw_req_channel(req, ns), io));
 }
 
-static uint16_t fua_flag(const struct kw_req *req)
+kw_status kw_req_submit(struct kw_req *req, enum kw_io_type type, uint16_t flags)
 {
-	return req->cmd.rw.control & NVME_IO_FUA ? KW_IO_FUA : 0;
+	return submit(req, type, flags);
 }
 
 static kw_status execute_read(struct kw_req *req)
 {
-	return submit(req, KW_IO_READ, fua_flag(req));
+	return submit(req, KW_IO_READ, kw_req_fua_flag(req));
 }
 
 static kw_status execute_write(struct kw_req *req)
 {
-	return submit(req, KW_IO_WRITE, fua_flag(req));
+	return submit(req, KW_IO_WRITE, kw_req_fua_flag(req));
 }
 
 static kw_status execute_compare(struct kw_req *req)
 {
-	return submit(req, KW_IO_COMPARE, fua_flag(req));
+	return submit(req, KW_IO_COMPARE, kw_req_fua_flag(req));
 }
 
 static kw_status execute_flush(struct kw_req *req)
@@ -183,7 +129,7 @@ static kw_status execute_write_zeroes(struct kw_req *req)
 {
 	uint16_t may_unmap = req->cmd.rw.control & NVME_IO_DEAC ? KW_IO_MAY_UNMAP : 0;
 
-	return submit(req, KW_IO_WRITE_ZEROES, fua_flag(req) | may_unmap);
+	return submit(req, KW_IO_WRITE_ZEROES, kw_req_fua_flag(req) | may_unmap);
 }
 
 /* Dataset Management */
@@ -199,14 +145,15 @@ static struct nvme_dsm_range range_at(const struct kw_req *req, unsigned int ind
 
 static void on_range_done(struct kw_io *io, kw_status status);
 
-static kw_status unmap_remaining_ranges(struct kw_req *req, struct kw_bdev_channel *channel)
+static kw_status unmap_remaining_ranges(struct kw_req *req)
 {
+	const struct kw_namespace *ns;
 	kw_status status = NVME_SC_SUCCESS;
 
 	while (status == NVME_SC_SUCCESS && req->next_range < range_count_of(req)) {
-		/* Its host may have sent the command again elsewhere, and reused the blocks. */
-		if (req->queue->state == KW_QUEUE_CLOSED)
-			return NVME_SC_ABORT_QUEUE;
+		status = kw_req_reenter_namespace(req, &ns);
+		if (status != NVME_SC_SUCCESS)
+			return status;
 		struct nvme_dsm_range range = range_at(req, req->next_range++);
 
 		req->io = (struct kw_io){
@@ -214,8 +161,10 @@ static kw_status unmap_remaining_ranges(struct kw_req *req, struct kw_bdev_chann
 			.offset_blocks = range.slba,
 			.block_count = range.nlb,
 			.done = on_range_done,
+			.lease = &req->queue->ctrlr->lease,
+			.sender = &req->sender,
 		};
-		status = kw_bdev_submit(channel, &req->io);
+		status = kw_bdev_submit(kw_req_channel(req, ns), &req->io);
 	}
 	return status;
 }
@@ -225,51 +174,52 @@ static void on_range_done(struct kw_io *io, kw_status status)
 	struct kw_req *req = KW_CONTAINER_OF(io, struct kw_req, io);
 
 	if (status == NVME_SC_SUCCESS)
-		status = unmap_remaining_ranges(req, io->channel);
+		status = unmap_remaining_ranges(req);
 	if (status != KW_STATUS_PENDING)
 		on_io_done(io, status);
 }
 
 static kw_status execute_dataset_management(struct kw_req *req)
 {
-	const struct kw_namespace *ns = namespace_of(req);
+	const struct kw_namespace *ns;
+	kw_status status = kw_req_enter_namespace(req, &ns);
 
-	if (!ns)
-		return KW_BAD_NAMESPACE;
+	if (status != NVME_SC_SUCCESS)
+		return status;
 	if (!(req->cmd.cdw11 & NVME_DSMGMT_AD))
-		return counted(req, NVME_SC_SUCCESS);
+		return kw_req_counted(req, NVME_SC_SUCCESS);
 	if (ns->info->read_only)
 		return KW_REFUSED(NVME_SC_NS_WRITE_PROTECTED);
 	for (unsigned int i = 0; i < range_count_of(req); i++) {
 		struct nvme_dsm_range range = range_at(req, i);
 
-		if (!is_in_range(ns, range.slba, range.nlb))
+		if (!kw_namespace_has_blocks(ns, range.slba, range.nlb))
 			return KW_REFUSED(NVME_SC_LBA_RANGE);
 	}
 	/* The command is advice, and a controller offers it for all its namespaces or none. */
 	if (!ns->info->can_unmap)
-		return counted(req, NVME_SC_SUCCESS);
+		return kw_req_counted(req, NVME_SC_SUCCESS);
 	req->next_range = 0;
-	return counted(req, unmap_remaining_ranges(req, channel_for(req, ns)));
+	return kw_req_counted(req, unmap_remaining_ranges(req));
 }
 
 /* Loans */
 
 const void *kw_req_borrow(struct kw_req *req)
 {
-	const struct kw_namespace *ns = namespace_of(req);
+	const struct kw_namespace *ns;
 
-	if (kw_unlikely(!ns))
+	if (kw_unlikely(kw_req_enter_namespace(req, &ns) != NVME_SC_SUCCESS))
 		return NULL;
-	req->io.channel = channel_for(req, ns);
-	return kw_bdev_borrow(req->io.channel, req->cmd.rw.lba, block_count_of(req));
+	req->io.channel = kw_req_channel(req, ns);
+	return kw_bdev_borrow(req->io.channel, req->cmd.rw.lba, kw_req_block_count(req));
 }
 
 void kw_req_end_loan(struct kw_req *req, bool used)
 {
-	kw_bdev_end_loan(req->io.channel, req->cmd.rw.lba, block_count_of(req), used);
+	kw_bdev_end_loan(req->io.channel, req->cmd.rw.lba, kw_req_block_count(req), used);
 	if (used)
-		counted(req, NVME_SC_SUCCESS);
+		kw_req_counted(req, NVME_SC_SUCCESS);
 }
 
 static const struct kw_command io_commands[] = {
@@ -281,6 +231,12 @@ static const struct kw_command io_commands[] = {
 				   .optional = NVME_CTRL_ONCS_WRITE_ZEROES},
 	[nvme_cmd_dsm] = {check_dataset_management, execute_dataset_management,
 			  .changes_blocks = true, .optional = NVME_CTRL_ONCS_DSM},
+	[nvme_cmd_resv_register] = KW_RESERVATION_CHANGE_COMMAND,
+	[nvme_cmd_resv_acquire] = KW_RESERVATION_CHANGE_COMMAND,
+	[nvme_cmd_resv_release] = KW_RESERVATION_CHANGE_COMMAND,
+	[nvme_cmd_resv_report] = KW_RESERVATION_REPORT_COMMAND,
+	[nvme_cmd_copy] = {kw_copy_check, kw_copy_execute, .changes_blocks = true,
+			   .optional = NVME_CTRL_ONCS_COPY},
 };
 
 const struct kw_command *kw_io_command(const struct kw_nvmf_transport *transport, uint8_t opcode)

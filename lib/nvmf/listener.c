@@ -1,15 +1,18 @@
 /* Listeners. Subsystems that listen on the same address share one port. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
-json_t *kw_address_describe(const struct kw_nvmf_transport *transport,
+#define MAX_PORTS 1024
+
+json_t *kw_address_describe(const struct kw_nvmf_transport_ops *type,
 			    const union kw_address *address)
 {
 	char host[KW_HOST_TEXT_SIZE];
 
-	return json_pack("{ss ss ss so}", "trtype", transport->ops->name, "adrfam",
+	return json_pack("{ss ss ss so}", "trtype", type->name, "adrfam",
 			 kw_adrfam_name(address->any.sa_family), "traddr",
 			 kw_address_host(address, host), "trsvcid",
 			 json_sprintf("%u", kw_address_port(address)));
@@ -19,6 +22,28 @@ static bool is_port(const struct kw_port *port, const struct kw_nvmf_transport *
 		    const union kw_address *address)
 {
 	return port->transport == transport && kw_address_equal(&port->address, address);
+}
+
+struct kw_port *kw_port_find(const struct kw_nvmf_transport *transport,
+			     const union kw_address *address)
+{
+	struct kw_port *port;
+
+	TAILQ_FOREACH(port, &kw_target.ports, link) {
+		if (is_port(port, transport, address))
+			break;
+	}
+	return port;
+}
+
+static unsigned int count_ports(void)
+{
+	const struct kw_port *port;
+	unsigned int count = 0;
+
+	TAILQ_FOREACH(port, &kw_target.ports, link)
+		count++;
+	return count;
 }
 
 /* The ports are kept in the order of their identifiers, so the first gap is the lowest free one. */
@@ -38,15 +63,20 @@ static void insert_port(struct kw_port *port)
 }
 
 static struct kw_port *use_port(struct kw_nvmf_transport *transport,
-				const union kw_address *address, struct kw_error *err)
+				const union kw_address *address, bool secure, struct kw_error *err)
 {
-	struct kw_port *port;
+	struct kw_port *port = kw_port_find(transport, address);
 
-	TAILQ_FOREACH(port, &kw_target.ports, link) {
-		if (is_port(port, transport, address)) {
-			port->users++;
-			return port;
-		}
+	if (port) {
+		port->users++;
+		return port;
+	}
+	if (count_ports() >= MAX_PORTS) {
+		kw_error_set(err, KW_RPC_INTERNAL_ERROR,
+			     "the target listens on %d addresses already, which is the most; "
+			     "subsystems can share one",
+			     MAX_PORTS);
+		return NULL;
 	}
 	port = malloc(sizeof(*port));
 	if (!port) {
@@ -54,7 +84,9 @@ static struct kw_port *use_port(struct kw_nvmf_transport *transport,
 		return NULL;
 	}
 	*port = (struct kw_port){.transport = transport, .address = *address, .users = 1};
-	port->listening = transport->ops->listen(transport, address, err);
+	port->is_secure = secure;
+	port->listening = secure ? transport->ops->listen_securely(transport, address, err)
+				 : transport->ops->listen(transport, address, err);
 	if (!port->listening) {
 		free(port);
 		return NULL;
@@ -66,11 +98,15 @@ static struct kw_port *use_port(struct kw_nvmf_transport *transport,
 static void end_controllers_on(struct kw_subsystem *subsystem, const struct kw_port *port)
 {
 	struct kw_nvmf_ctrlr *ctrlr;
-	const struct kw_nvmf_queue *queue;
+	struct kw_nvmf_queue *queue;
 
 	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link) {
 		TAILQ_FOREACH(queue, &ctrlr->queues, ctrlr_link) {
-			if (is_port(port, queue->transport, &queue->listen_address))
+			if (!is_port(port, queue->transport, &queue->listen_address))
+				continue;
+			if (queue->is_unproven)
+				kw_nvmf_queue_disconnect(queue, NULL);
+			else
 				kw_ctrlr_end(ctrlr, "its listener was removed");
 		}
 	}
@@ -100,20 +136,27 @@ struct kw_listener *kw_listener_find(const struct kw_subsystem *subsystem,
 }
 
 int kw_listener_add(struct kw_subsystem *subsystem, struct kw_nvmf_transport *transport,
-		    const union kw_address *address, struct kw_error *err)
+		    const union kw_address *address, bool secure, struct kw_error *err)
 {
-	struct kw_listener *listener = calloc(1, sizeof(*listener));
+	size_t groups = subsystem->options.ana_reporting ? subsystem->options.max_namespaces : 0;
+
+	if (kw_ana_check_room(subsystem, transport, 0, err) < 0)
+		return -1;
+	struct kw_listener *listener = calloc(1, sizeof(*listener) + groups);
 
 	if (!listener)
 		return kw_fail(err, -ENOMEM, "no memory for a listener");
-	listener->port = use_port(transport, address, err);
+	memset(listener->ana_states, NVME_ANA_STATE_OPTIMIZED, groups);
+	listener->port = use_port(transport, address, secure, err);
 	if (!listener->port) {
 		free(listener);
 		return -1;
 	}
 	json_t *params = json_pack("{ss so}", "nqn", subsystem->options.nqn, "listen_address",
-				   kw_address_describe(transport, address));
+				   kw_address_describe(transport->ops, address));
 
+	if (secure)
+		json_object_set_new(params, "secure_channel", json_true());
 	listener->record =
 		kw_record_add(KW_RECORD_NVMF_LISTENERS, "nvmf_subsystem_add_listener", params, err);
 	if (!listener->record) {

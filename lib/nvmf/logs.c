@@ -1,5 +1,6 @@
 /* Get Log Page. A host may read any part of a log, and gets zeros past its end. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/reservations.h"
 
 #include <string.h>
 
@@ -115,6 +116,10 @@ static uint64_t read_log(const struct kw_nvmf_queue *queue, uint8_t log_id,
 		return firmware_log(window);
 	case NVME_LOG_LID_CHANGED_NS:
 		return changed_namespaces_log(queue->ctrlr, window);
+	case NVME_LOG_LID_ANA:
+		return kw_ana_log(queue->ctrlr, window);
+	case NVME_LOG_LID_RESERVATION:
+		return kw_notices_log(queue->ctrlr, window);
 	case NVME_LOG_LID_CMD_EFFECTS:
 		return effects_log(queue->ctrlr, window);
 	default:
@@ -135,6 +140,7 @@ static kw_status get_log(struct kw_req *req)
 		.data = req->data.iov_base,
 		.offset = (uint64_t)cmd->cdw13 << 32 | cmd->cdw12,
 		.length = length_of(cmd),
+		.specific = cmd->cdw10 >> 8 & 0x7f,
 	};
 	uint64_t size = read_log(req->queue, log_id, &window);
 
@@ -144,6 +150,8 @@ static kw_status get_log(struct kw_req *req)
 		return KW_BAD_FIELD;
 	if (log_id == NVME_LOG_LID_SMART && cmd->nsid != 0 && cmd->nsid != NVME_NSID_ALL)
 		return KW_BAD_FIELD;
+	if (log_id == NVME_LOG_LID_RESERVATION)
+		kw_notices_drop_oldest(req->queue->ctrlr);
 	if (!(cmd->cdw10 & RETAIN_EVENT_BIT))
 		kw_events_acknowledge(req->queue->ctrlr, log_id);
 	return NVME_SC_SUCCESS;

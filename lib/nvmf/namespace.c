@@ -1,5 +1,6 @@
 /* Namespaces: a claimed bdev, its identifiers, and a channel to it on every pinned reactor. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/reservations.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -31,19 +32,33 @@ json_t *kw_namespace_describe(const struct kw_namespace *ns)
 {
 	const struct kw_namespace_ids *ids = &ns->ids;
 	bool has_eui64 = !kw_is_all_zeros(ids->eui64, sizeof(ids->eui64));
+	bool has_ana = ns->subsystem->options.ana_reporting;
 	char uuid[UUID_STR_LEN];
 
 	uuid_unparse_lower(ids->uuid, uuid);
-	return json_pack("{sI ss so so* ss}", "nsid", (json_int_t)ns->nsid, "bdev_name",
+	return json_pack("{sI ss so so* ss so* so* so*}", "nsid", (json_int_t)ns->nsid, "bdev_name",
 			 ns->info->name, "nguid", hex_string(ids->nguid, sizeof(ids->nguid)),
 			 "eui64", has_eui64 ? hex_string(ids->eui64, sizeof(ids->eui64)) : NULL,
-			 "uuid", uuid);
+			 "uuid", uuid, "anagrpid", has_ana ? json_integer(ns->ana_group) : NULL,
+			 "no_auto_visible", ns->is_masked ? json_true() : NULL,
+			 "local_reservations", ns->has_local_reservations ? json_true() : NULL);
+}
+
+json_t *kw_namespace_describe_for_record(const struct kw_namespace *ns)
+{
+	json_t *params = kw_reservations_describe(kw_namespace_describe(ns), ns);
+
+	if (json_object_set_new(params, "bdev_name", kw_bdev_reference(ns->info)) == 0)
+		return params;
+	json_decref(params);
+	return NULL;
 }
 
 /* Removing. The claim lasts until the I/O has drained, so no late write meets a new owner's. */
 
 static void free_namespace(struct kw_namespace *ns)
 {
+	kw_reservations_detach(ns);
 	kw_bdev_close(ns->handle);
 	kw_subsystem_release(ns->subsystem);
 	free(ns);
@@ -92,7 +107,9 @@ void kw_namespace_remove(struct kw_namespace *ns)
 {
 	ns->subsystem->namespaces[ns->nsid - 1] = NULL;
 	kw_record_drop(ns->record);
-	kw_announce_namespace(ns->subsystem, ns->nsid);
+	ns->removed = true;
+	kw_namespace_forget_viewers(ns);
+	kw_access_update_namespace(ns);
 	close_namespace(ns);
 }
 
@@ -125,12 +142,27 @@ static int choose_nsid(struct kw_namespace *ns, uint32_t wanted, struct kw_error
 		return kw_fail(err, -EINVAL, "nsid %u is in use in %s; leave it out for a free one",
 			       wanted, options->nqn);
 	ns->nsid = wanted ? wanted : 1;
-	while (kw_namespace_find(ns->subsystem, ns->nsid))
+	while (kw_namespace_find(ns->subsystem, ns->nsid) ||
+	       (!wanted && kw_kept_call_holds("namespace %u of %s", ns->nsid, options->nqn)))
 		ns->nsid++;
 	if (ns->nsid > options->max_namespaces)
 		return kw_fail(err, -EINVAL, "%s is full: its max_namespaces is %u", options->nqn,
 			       options->max_namespaces);
 	return 0;
+}
+
+static int choose_access(struct kw_namespace *ns, const struct kw_namespace_access *access,
+			 struct kw_error *err)
+{
+	bool has_ana = ns->subsystem->options.ana_reporting;
+
+	ns->ana_group = access->ana_group ? access->ana_group : ns->nsid;
+	ns->is_masked = access->is_masked;
+	ns->has_local_reservations = access->has_local_reservations;
+	ns->is_guarded = has_ana || ns->is_masked;
+	if (has_ana && kw_ana_check_group(ns->subsystem, ns->ana_group, err) < 0)
+		return -1;
+	return kw_ana_check_room(ns->subsystem, NULL, 1, err);
 }
 
 /* The name of an identifier that the two have in common, or NULL. */
@@ -211,7 +243,7 @@ static int open_channels(struct kw_namespace *ns, struct kw_error *err)
 static int record(struct kw_namespace *ns, struct kw_error *err)
 {
 	json_t *params = json_pack("{ss so}", "nqn", ns->subsystem->options.nqn, "namespace",
-				   kw_namespace_describe(ns));
+				   kw_namespace_describe_for_record(ns));
 
 	ns->record = kw_record_add(KW_RECORD_NVMF, "nvmf_subsystem_add_ns", params, err);
 	return ns->record ? 0 : -1;
@@ -247,6 +279,7 @@ static struct kw_namespace *claim_bdev(struct kw_subsystem *subsystem, const cha
 
 struct kw_namespace *kw_namespace_add(struct kw_subsystem *subsystem, const char *bdev_name,
 				      uint32_t nsid, const struct kw_namespace_ids *ids,
+				      const struct kw_namespace_access *access,
 				      struct kw_error *err)
 {
 	if (kw_groups_start(err) < 0)
@@ -256,8 +289,10 @@ struct kw_namespace *kw_namespace_add(struct kw_subsystem *subsystem, const char
 	if (!ns)
 		return NULL;
 	ns->ids = *ids;
-	if (choose_nsid(ns, nsid, err) < 0 || check_block_size(ns, err) < 0 ||
-	    choose_identifiers(ns, err) < 0 || open_channels(ns, err) < 0 || record(ns, err) < 0) {
+	if (choose_nsid(ns, nsid, err) < 0 || choose_access(ns, access, err) < 0 ||
+	    check_block_size(ns, err) < 0 || choose_identifiers(ns, err) < 0 ||
+	    kw_reservations_attach(access->reservations, ns, err) < 0 ||
+	    open_channels(ns, err) < 0 || record(ns, err) < 0) {
 		/* It never had I/O, so the bdev is free for the next attempt at once. */
 		kw_bdev_disown(ns->handle);
 		close_namespace(ns);
@@ -266,6 +301,6 @@ struct kw_namespace *kw_namespace_add(struct kw_subsystem *subsystem, const char
 	subsystem->namespaces[ns->nsid - 1] = ns;
 	if (ns->nsid > subsystem->highest_nsid)
 		subsystem->highest_nsid = ns->nsid;
-	kw_announce_namespace(subsystem, ns->nsid);
+	kw_access_update_namespace(ns);
 	return ns;
 }

@@ -1,5 +1,5 @@
 /* A controller's properties, and through them its enabling, reset and shutdown. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
 
 /* How long a host should wait for a reset, which waits for I/O, in units of 500 ms. */
 #define READY_TIMEOUT 60ULL
@@ -8,12 +8,15 @@
 
 static void on_flushed(struct kw_io *io, kw_status status);
 
-static void note_flush(const struct kw_nvmf_ctrlr *ctrlr, kw_status status)
+static void note_flush(struct kw_nvmf_ctrlr *ctrlr, kw_status status)
 {
-	if (status != NVME_SC_SUCCESS)
-		kw_log(KW_LOG_WARNING,
-		       "Namespace %u of %s was not flushed at a host's shutdown: %s",
-		       ctrlr->flushed_nsid, ctrlr->subsystem->options.nqn, kw_status_name(status));
+	if (status == NVME_SC_SUCCESS)
+		return;
+	/* A shutdown has no completion to carry the error. After a reset, nobody is asking. */
+	if (ctrlr->ready)
+		ctrlr->is_fatal = true;
+	kw_log(KW_LOG_WARNING, "Namespace %u of %s was not flushed at a host's shutdown: %s",
+	       ctrlr->flushed_nsid, ctrlr->subsystem->options.nqn, kw_status_name(status));
 }
 
 static void flush_remaining_namespaces(struct kw_nvmf_ctrlr *ctrlr)
@@ -21,7 +24,7 @@ static void flush_remaining_namespaces(struct kw_nvmf_ctrlr *ctrlr)
 	struct kw_nvmf_queue *admin = ctrlr->flush_queue;
 	const struct kw_namespace *ns;
 
-	while ((ns = kw_namespace_after(ctrlr->subsystem, ctrlr->flushed_nsid))) {
+	while ((ns = kw_visible_namespace_after(ctrlr, ctrlr->flushed_nsid))) {
 		ctrlr->flushed_nsid = ns->nsid;
 		ctrlr->flush = (struct kw_io){.type = KW_IO_FLUSH, .done = on_flushed};
 		kw_status status =
@@ -85,7 +88,7 @@ static uint32_t controller_status(struct kw_nvmf_ctrlr *ctrlr)
 	if (NVME_CC_SHN(ctrlr->configuration))
 		shutdown = ctrlr->needs_flush || ctrlr->flushing ? NVME_CSTS_SHST_OCCUR
 								 : NVME_CSTS_SHST_CMPLT;
-	return ready << NVME_CSTS_RDY_SHIFT | ctrlr->misconfigured << NVME_CSTS_CFS_SHIFT |
+	return ready << NVME_CSTS_RDY_SHIFT | ctrlr->is_fatal << NVME_CSTS_CFS_SHIFT |
 	       shutdown << NVME_CSTS_SHST_SHIFT;
 }
 
@@ -116,24 +119,27 @@ static void enable(struct kw_nvmf_ctrlr *ctrlr)
 {
 	uint32_t wanted = ctrlr->configuration;
 
-	ctrlr->misconfigured = NVME_CC_CSS(wanted) != NVME_CC_CSS_NVM || NVME_CC_MPS(wanted) != 0 ||
-			       NVME_CC_AMS(wanted) != NVME_CC_AMS_RR;
-	ctrlr->ready = !ctrlr->misconfigured;
-	if (ctrlr->misconfigured)
+	ctrlr->is_fatal = NVME_CC_CSS(wanted) != NVME_CC_CSS_NVM || NVME_CC_MPS(wanted) != 0 ||
+			  NVME_CC_AMS(wanted) != NVME_CC_AMS_RR;
+	ctrlr->ready = !ctrlr->is_fatal;
+	if (ctrlr->is_fatal)
 		kw_log(KW_LOG_WARNING,
 		       "Host %s asked %s for a command set, page size or arbitration that it "
-		       "lacks: "
-		       "CC is 0x%x",
+		       "lacks: CC is 0x%x",
 		       ctrlr->hostnqn, ctrlr->subsystem->options.nqn, wanted);
 }
 
 static void reset(struct kw_nvmf_ctrlr *ctrlr)
 {
 	ctrlr->ready = false;
-	ctrlr->misconfigured = false;
+	/* The next shutdown must not complete on a flush that has failed, or may yet. */
+	if (ctrlr->flushing || ctrlr->is_fatal)
+		ctrlr->needs_flush = true;
 	kw_ctrlr_close_io_queues(ctrlr);
 	kw_events_reset(ctrlr);
 	kw_features_reset(ctrlr);
+	/* Last: those calls have waited for a note_flush() that still saw `ready`. */
+	ctrlr->is_fatal = false;
 }
 
 static kw_status set_property(struct kw_req *req)

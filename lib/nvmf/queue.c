@@ -1,10 +1,12 @@
 /* A queue's life: opened on the service reactor, moved by Connect, closed, drained and freed. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/auth.h"
+#include "nvmf/orphans.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
 #define CONNECT_TIMEOUT_MS 30000
+#define AUTHENTICATION_TIMEOUT_MS 15000U
 #define MAX_UNCONNECTED_QUEUES 4096
 /* The specification's limit for a discovery controller whose host asked for no Keep Alive. */
 #define DISCOVERY_IDLE_MS 120000
@@ -36,8 +38,10 @@ static void free_queue(struct kw_task *task)
 	struct kw_nvmf_queue *queue = KW_CONTAINER_OF(task, struct kw_nvmf_queue, gone);
 
 	kw_nvmf_queue_unplace(queue);
+	kw_auth_forget(queue);
 	if (queue->ctrlr)
 		kw_ctrlr_remove_queue(queue->ctrlr, queue);
+	kw_fused_free(queue);
 	queue->transport->ops->free_queue(queue);
 	kw_target.queues_in_use--;
 }
@@ -52,15 +56,18 @@ static void on_drained(struct kw_task *task)
 
 void kw_nvmf_queue_close(struct kw_nvmf_queue *queue)
 {
-	bool was_admin = queue->state == KW_QUEUE_ADMIN;
-
 	if (queue->state == KW_QUEUE_CLOSED)
 		return;
 	queue->state = KW_QUEUE_CLOSED;
-	queue->has_orphaned_writes = queue->writes_in_flight > 0;
+	/* Before the host can see the connection end. */
+	if (kw_queue_is_admin(queue))
+		queue->ctrlr->lease = 0;
+	if (queue->writes_in_flight > 0)
+		kw_orphans_begin(queue);
 	leave_group(queue);
 	queue->transport->ops->close(queue);
-	if (was_admin)
+	kw_fused_abandon(queue);
+	if (kw_queue_is_admin(queue))
 		kw_events_abort_all(queue->ctrlr);
 	kw_gate_close(&queue->gate);
 }
@@ -113,7 +120,9 @@ static void on_deadline(struct kw_timer *timer)
 {
 	struct kw_nvmf_queue *queue = KW_CONTAINER_OF(timer, struct kw_nvmf_queue, deadline);
 
-	if (queue->ctrlr)
+	if (queue->state == KW_QUEUE_AUTHENTICATING)
+		kw_nvmf_queue_fail(queue, "it has not authenticated");
+	else if (queue->ctrlr)
 		kw_nvmf_queue_fail(queue, "it sent no Keep Alive for %u ms",
 				   queue->ctrlr->keep_alive_ms);
 	else
@@ -123,12 +132,20 @@ static void on_deadline(struct kw_timer *timer)
 
 void kw_queue_keep_alive(struct kw_nvmf_queue *admin)
 {
-	uint32_t timeout_ms = admin->ctrlr->keep_alive_ms;
+	struct kw_nvmf_ctrlr *ctrlr = admin->ctrlr;
+	uint64_t timeout_ticks = kw_ticks_from_ms(ctrlr->keep_alive_ms);
+	uint64_t now = kw_ticks();
 
-	if (timeout_ms == 0 || admin->state == KW_QUEUE_CLOSED)
-		kw_timer_stop(&admin->deadline);
+	if (admin->state == KW_QUEUE_AUTHENTICATING)
+		return;
+	/* A Keep Alive that lay in the socket through a stall says nothing of the host today. */
+	if (now >= ctrlr->lease)
+		return;
+	ctrlr->lease = timeout_ticks ? now + timeout_ticks : KW_LEASE_ENDLESS;
+	if (timeout_ticks)
+		kw_timer_start(&admin->deadline, timeout_ticks);
 	else
-		kw_timer_start(&admin->deadline, kw_ticks_from_ms(timeout_ms));
+		kw_timer_stop(&admin->deadline);
 }
 
 /* Control code waits for this, so its fields may be read. */
@@ -148,11 +165,52 @@ void kw_queue_set_keep_alive(struct kw_nvmf_queue *admin)
 	kw_reactor_call(admin->group->reactor, apply_keep_alive, admin);
 }
 
+void kw_queue_confine(struct kw_nvmf_queue *queue, uint32_t limit_ms)
+{
+	if (queue->state == KW_QUEUE_CLOSED)
+		return;
+	queue->state = KW_QUEUE_AUTHENTICATING;
+	kw_timer_start(&queue->deadline, kw_ticks_from_ms(limit_ms));
+}
+
+void kw_queue_admit(struct kw_nvmf_queue *queue)
+{
+	if (queue->state == KW_QUEUE_CLOSED)
+		return;
+	queue->state = queue->qid == 0 ? KW_QUEUE_ADMIN : KW_QUEUE_IO;
+	kw_timer_stop(&queue->deadline);
+	if (queue->qid == 0)
+		apply_keep_alive(queue);
+}
+
+/* The specification allows the keep-alive time-out, which a peer could make endless. */
+static uint32_t authentication_limit_ms(const struct kw_nvmf_ctrlr *ctrlr)
+{
+	uint32_t asked_ms = ctrlr->features.keep_alive_ms;
+
+	return asked_ms ? KW_MIN(asked_ms, AUTHENTICATION_TIMEOUT_MS) : AUTHENTICATION_TIMEOUT_MS;
+}
+
 /* Opening and connecting */
 
 bool kw_nvmf_has_room(void)
 {
 	return kw_target.unconnected < MAX_UNCONNECTED_QUEUES;
+}
+
+void kw_nvmf_make_room(bool (*competes)(struct kw_nvmf_queue *queue), const char *cause)
+{
+	static struct kw_place places[MAX_UNCONNECTED_QUEUES];
+	struct kw_nvmf_queue *queue;
+	size_t count = 0;
+
+	TAILQ_FOREACH(queue, &kw_service_group()->queues, group_link) {
+		if (count < KW_COUNT_OF(places) && competes(queue))
+			places[count++] = (struct kw_place){&queue->peer, queue};
+	}
+	count = kw_places_choose_losers(places, count);
+	for (size_t i = 0; i < count; i++)
+		kw_nvmf_queue_fail(places[i].holder, "%s", cause);
 }
 
 unsigned int kw_nvmf_queue_place(struct kw_nvmf_queue *queue, bool admin, int near_node)
@@ -178,17 +236,22 @@ static void take_share(struct kw_nvmf_queue *queue)
 	kw_buffer_share_init(&queue->buffers, pool, queue->is_placed_as_admin);
 }
 
-void kw_nvmf_queue_open(struct kw_nvmf_queue *queue)
+void kw_queue_reopen(struct kw_nvmf_queue *queue)
 {
 	kw_target.queues_in_use++;
-	queue->depth = KW_UNCONNECTED_DEPTH;
-	if (queue->max_depth > 0)
-		queue->depth = KW_MIN(queue->depth, queue->max_depth);
-	queue->flow_control = true;
 	queue->gate.drained.run = on_drained;
 	queue->deadline.expired = on_deadline;
 	take_share(queue);
 	enter_group(queue, queue->is_placed ? queue->group : kw_service_group());
+}
+
+void kw_nvmf_queue_open(struct kw_nvmf_queue *queue)
+{
+	queue->depth = KW_UNCONNECTED_DEPTH;
+	if (queue->max_depth > 0)
+		queue->depth = KW_MIN(queue->depth, queue->max_depth);
+	queue->flow_control = true;
+	kw_queue_reopen(queue);
 	kw_timer_start(&queue->deadline, kw_ticks_from_ms(CONNECT_TIMEOUT_MS));
 }
 
@@ -204,7 +267,6 @@ static void take_connect(const struct connecting *connecting)
 	const struct kw_nvme_cmd *cmd = connecting->connect;
 	struct kw_nvmf_queue *queue = connecting->queue;
 
-	queue->state = cmd->connect.qid == 0 ? KW_QUEUE_ADMIN : KW_QUEUE_IO;
 	queue->qid = cmd->connect.qid;
 	queue->depth = cmd->connect.sqsize + 1;
 	queue->head = 1;
@@ -212,8 +274,10 @@ static void take_connect(const struct connecting *connecting)
 	queue->ctrlr = connecting->ctrlr;
 	queue->subsystem = connecting->ctrlr->subsystem;
 	enter_group(queue, queue->group);
-	if (queue->qid == 0)
-		apply_keep_alive(queue);
+	if (queue->is_unproven)
+		kw_queue_confine(queue, authentication_limit_ms(queue->ctrlr));
+	else
+		kw_queue_admit(queue);
 }
 
 static void begin_on_reactor(void *arg)

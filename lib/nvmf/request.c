@@ -1,5 +1,7 @@
 /* A request's way through the core, whatever its command and its transport. */
-#include "nvmf/ctrlr.h"
+#include "nvmf/access.h"
+#include "nvmf/auth.h"
+#include "nvmf/orphans.h"
 
 #include <string.h>
 
@@ -13,6 +15,14 @@ static kw_status choose_fabrics_command(struct kw_req *req)
 		req->command = &kw_connect_command;
 		return state == KW_QUEUE_NEW ? NVME_SC_SUCCESS : KW_BAD_SEQUENCE;
 	}
+	if (req->cmd.fctype == nvme_fabrics_type_auth_send ||
+	    req->cmd.fctype == nvme_fabrics_type_auth_receive) {
+		req->command = kw_cmd_direction(&req->cmd) == KW_TO_HOST ? &kw_auth_receive_command
+									 : &kw_auth_send_command;
+		return req->queue->ctrlr ? NVME_SC_SUCCESS : KW_BAD_SEQUENCE;
+	}
+	if (state == KW_QUEUE_AUTHENTICATING)
+		return KW_NOT_AUTHENTICATED;
 	if (state == KW_QUEUE_IO)
 		return KW_BAD_OPCODE;
 	if (state != KW_QUEUE_ADMIN)
@@ -30,6 +40,8 @@ static kw_status choose_admin_command(struct kw_req *req)
 {
 	struct kw_nvmf_queue *queue = req->queue;
 
+	if (queue->state == KW_QUEUE_AUTHENTICATING)
+		return KW_NOT_AUTHENTICATED;
 	if (queue->state != KW_QUEUE_ADMIN)
 		return KW_BAD_SEQUENCE;
 	/* A slow reset must not cost the host its association. */
@@ -41,7 +53,7 @@ static kw_status choose_admin_command(struct kw_req *req)
 	return req->command ? NVME_SC_SUCCESS : KW_BAD_OPCODE;
 }
 
-static kw_status choose_command(struct kw_req *req)
+__attribute__((always_inline)) static inline kw_status choose_command(struct kw_req *req)
 {
 	if (kw_unlikely(req->cmd.opcode == nvme_admin_fabrics))
 		return choose_fabrics_command(req);
@@ -55,7 +67,20 @@ static kw_status choose_command(struct kw_req *req)
 	return NVME_SC_SUCCESS;
 }
 
-kw_status kw_req_parse(struct kw_req *req, kw_status sgl_status)
+/* Barred access outranks every other fault, which could tell of the disk or forbid a retry. */
+static inline kw_status check_command(struct kw_req *req)
+{
+	kw_status status = req->command->check(req);
+
+	if (kw_likely(!(req->traits & KW_REQ_GUARDED)))
+		return status;
+	kw_status access = kw_access_status(req->queue->ctrlr, req->cmd.nsid);
+
+	return access != NVME_SC_SUCCESS ? access : status;
+}
+
+__attribute__((always_inline)) static inline kw_status parse_alone(struct kw_req *req,
+								   kw_status sgl_status)
 {
 	struct kw_nvmf_queue *queue = req->queue;
 
@@ -68,22 +93,55 @@ kw_status kw_req_parse(struct kw_req *req, kw_status sgl_status)
 		return status;
 	if (kw_unlikely(sgl_status != NVME_SC_SUCCESS))
 		return KW_REFUSED(sgl_status);
-	if (kw_unlikely(req->cmd.flags & KW_CMD_FUSE_MASK ||
-			req->data.iov_len > queue->transport->options.max_io_size))
+	if (kw_unlikely(req->data.iov_len > queue->transport->options.max_io_size))
+		return KW_BAD_FIELD;
+	if (kw_unlikely(req->cmd.flags & KW_CMD_FUSE_MASK) && !kw_may_be_fused(req))
 		return KW_BAD_FIELD;
 	if (req->command->check)
-		return req->command->check(req);
+		return check_command(req);
 	return req->data.iov_len == 0 ? NVME_SC_SUCCESS : KW_BAD_LENGTH;
+}
+
+kw_status kw_req_parse(struct kw_req *req, kw_status sgl_status)
+{
+	kw_status status = parse_alone(req, sgl_status);
+
+	if (kw_unlikely(req->cmd.flags & KW_CMD_FUSE_MASK || req->queue->fusion.expects_second))
+		return kw_fused_parse(req, status);
+	return status;
+}
+
+kw_status kw_req_parse_again(struct kw_req *req)
+{
+	struct kw_nvmf_queue *queue = req->queue;
+	uint8_t confined_commands = queue->confined_commands;
+	uint16_t head = queue->head;
+	bool is_half = req->cmd.flags & KW_CMD_FUSE_MASK;
+
+	queue->confined_commands = 0;
+	kw_status status = parse_alone(req, NVME_SC_SUCCESS);
+
+	queue->confined_commands = confined_commands;
+	queue->head = head;
+	return status == NVME_SC_SUCCESS && is_half ? kw_fused_check_half(req) : status;
 }
 
 kw_status kw_req_execute(struct kw_req *req)
 {
 	const struct kw_command *command = req->command;
-	kw_status status = command->execute ? command->execute(req) : kw_req_pass_to_control(req);
+	kw_status status;
 
+	if (kw_unlikely(kw_req_follows_orphans(req)))
+		status = kw_req_await_orphans(req);
+	else
+		status = command->execute ? command->execute(req) : kw_req_pass_to_control(req);
 	if (status == KW_STATUS_PENDING) {
 		kw_gate_enter(&req->queue->gate);
 		req->queue->writes_in_flight += command->changes_blocks;
+		if (kw_unlikely(req->traits & KW_REQ_GUARDED)) {
+			req->traits |= KW_REQ_LISTED;
+			LIST_INSERT_HEAD(&req->queue->group->guarded, req, guarded_link);
+		}
 	}
 	return status;
 }
@@ -92,9 +150,11 @@ void kw_req_complete(struct kw_req *req, kw_status status)
 {
 	struct kw_nvmf_queue *queue = req->queue;
 
+	if (kw_unlikely(req->traits & KW_REQ_LISTED))
+		LIST_REMOVE(req, guarded_link);
 	queue->writes_in_flight -= req->command->changes_blocks;
 	if (kw_unlikely(queue->state == KW_QUEUE_CLOSED) && queue->writes_in_flight == 0)
-		queue->has_orphaned_writes = false;
+		kw_orphans_end(queue);
 	queue->transport->ops->complete(req, status);
 	kw_gate_leave(&queue->gate);
 }

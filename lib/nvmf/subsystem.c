@@ -89,8 +89,10 @@ void kw_subsystem_hold(struct kw_subsystem *subsystem)
 
 void kw_subsystem_release(struct kw_subsystem *subsystem)
 {
-	if (--subsystem->references == 0)
-		free(subsystem);
+	if (--subsystem->references > 0)
+		return;
+	kw_accounts_free(&subsystem->accounts);
+	free(subsystem);
 }
 
 void kw_subsystem_empty(struct kw_subsystem *subsystem)
@@ -164,25 +166,53 @@ struct kw_allowed_host *kw_host_find(const struct kw_subsystem *subsystem, const
 
 bool kw_subsystem_admits(const struct kw_subsystem *subsystem, const char *hostnqn)
 {
-	return subsystem->options.allow_any_host || kw_host_find(subsystem, hostnqn);
+	if (kw_host_find(subsystem, hostnqn))
+		return true;
+	/* A host whose keys are missing must not get in without them. */
+	return subsystem->options.allow_any_host &&
+	       !kw_kept_call_holds("host %s of %s", hostnqn, subsystem->options.nqn);
 }
 
-int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, struct kw_error *err)
+int kw_host_set_keys(const struct kw_subsystem *subsystem, struct kw_allowed_host *host,
+		     const struct kw_host_keys *keys, struct kw_error *err)
 {
+	json_t *params = json_pack("{ss ss}", "nqn", subsystem->options.nqn, "host", host->nqn);
+
+	params = kw_host_keys_describe(kw_note_free_form(params, host->nqn), keys);
+	struct kw_record *record =
+		kw_record_add(KW_RECORD_NVMF, "nvmf_subsystem_add_host", params, err);
+
+	if (!record)
+		return -1;
+	kw_record_drop(host->record);
+	host->record = record;
+	kw_host_keys_release(&host->keys);
+	kw_host_keys_copy(&host->keys, keys);
+	return 0;
+}
+
+int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, const struct kw_host_keys *keys,
+		struct kw_error *err)
+{
+	if (subsystem->host_count >= KW_MAX_HOSTS)
+		return kw_fail(err, KW_RPC_INTERNAL_ERROR,
+			       "%s has %d hosts already, which is the most; remove one",
+			       subsystem->options.nqn, KW_MAX_HOSTS);
 	struct kw_allowed_host *host = calloc(1, sizeof(*host));
 
 	if (!host)
 		return kw_fail(err, -ENOMEM, "no memory for host %s", nqn);
-	json_t *params = json_pack("{ss ss}", "nqn", subsystem->options.nqn, "host", nqn);
-
-	host->record = kw_record_add(KW_RECORD_NVMF, "nvmf_subsystem_add_host",
-				     kw_note_free_form(params, nqn), err);
-	if (!host->record) {
+	snprintf(host->nqn, sizeof(host->nqn), "%s", nqn);
+	if (kw_host_set_keys(subsystem, host, keys, err) < 0) {
 		free(host);
 		return -1;
 	}
-	snprintf(host->nqn, sizeof(host->nqn), "%s", nqn);
 	TAILQ_INSERT_TAIL(&subsystem->hosts, host, link);
+	subsystem->host_count++;
+	if (kw_tls_grant(subsystem, host, err) < 0) {
+		kw_host_remove(subsystem, host);
+		return -1;
+	}
 	kw_discovery_changed();
 	return 0;
 }
@@ -192,10 +222,13 @@ void kw_host_remove(struct kw_subsystem *subsystem, struct kw_allowed_host *host
 	struct kw_nvmf_ctrlr *ctrlr;
 
 	TAILQ_REMOVE(&subsystem->hosts, host, link);
+	subsystem->host_count--;
 	TAILQ_FOREACH(ctrlr, &subsystem->ctrlrs, link) {
 		if (strcmp(ctrlr->hostnqn, host->nqn) == 0)
 			kw_ctrlr_end(ctrlr, "the host was removed");
 	}
+	kw_tls_revoke(host);
+	kw_host_keys_release(&host->keys);
 	kw_record_drop(host->record);
 	free(host);
 	kw_discovery_changed();

@@ -13,6 +13,7 @@ struct kw_target kw_target = {
 	.ports = TAILQ_HEAD_INITIALIZER(kw_target.ports),
 	.subsystems = TAILQ_HEAD_INITIALIZER(kw_target.subsystems),
 	.max_subsystems = KW_MAX_SUBSYSTEMS,
+	.max_connections = KW_DEFAULT_MAX_CONNECTIONS,
 };
 
 static const struct kw_nvmf_transport_ops *const types[] = {&kw_nvmf_tcp, &kw_nvmf_rdma};

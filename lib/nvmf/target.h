@@ -2,6 +2,8 @@
 #pragma once
 
 #include "config/config.h"
+#include "keyring/keyring.h"
+#include "nvmf/accounts.h"
 #include "nvmf/transport.h"
 
 TAILQ_HEAD(kw_queue_list, kw_nvmf_queue);
@@ -17,6 +19,7 @@ struct kw_group {
 	struct kw_queue_list queues;
 	uint32_t unconnected;
 	uint64_t executed_io;
+	LIST_HEAD(, kw_req) guarded; /* The pending requests that a fence may wait for. */
 
 	/* By kind: I/O queues, then admin queues. */
 	uint32_t placed_now[2];
@@ -28,6 +31,8 @@ void kw_groups_stop(void);
 struct kw_group *kw_group_at(unsigned int index);
 /* Where queues wait for their Connect. */
 struct kw_group *kw_service_group(void);
+/* Returns once every pinned reactor has let go of what was unpublished before the call. */
+void kw_groups_synchronize(void);
 /* Chooses a group with the fewest queues of the kind, and counts one more there. */
 struct kw_group *kw_group_place(bool admin, int near_node);
 void kw_group_unplace(struct kw_group *group, bool admin);
@@ -41,6 +46,10 @@ enum kw_discovery_filter {
 };
 
 #define KW_MAX_SUBSYSTEMS 16384
+/* Each TCP connection has a mapping, of which Linux allows a process 65,530 by default. */
+#define KW_DEFAULT_MAX_CONNECTIONS 32768
+/* That a subsystem lists, or that a namespace is shown to. */
+#define KW_MAX_HOSTS 4096
 
 struct kw_target {
 	TAILQ_HEAD(, kw_nvmf_transport) transports;
@@ -48,6 +57,8 @@ struct kw_target {
 	TAILQ_HEAD(, kw_subsystem) subsystems; /* The discovery subsystem is always the first. */
 	uint32_t subsystem_count;	       /* Without that one. */
 	uint32_t max_subsystems;
+	uint32_t connection_count; /* The queues of all controllers. */
+	uint32_t max_connections;
 	struct kw_record *discovery_deletion; /* Not NULL while there is to be no discovery. */
 	unsigned int discovery_filter;
 	uint64_t discovery_generation;
@@ -67,11 +78,34 @@ int kw_transport_add(struct kw_nvmf_transport *transport, struct kw_error *err);
 
 /* Subsystems */
 
+#define KW_MAX_NAMESPACES 65536
 #define KW_SERIAL_LENGTH 20
 #define KW_MODEL_LENGTH 40
 
+enum kw_host_key_role {
+	KW_HOST_DHCHAP_KEY,
+	KW_HOST_DHCHAP_CTRLR_KEY,
+	KW_HOST_PSK,
+	KW_HOST_KEY_ROLES,
+};
+
+/* A reference, or NULL, for each role. */
+struct kw_host_keys {
+	struct kw_key *of[KW_HOST_KEY_ROLES];
+};
+
+/* Replaces one key with the one, if any, that the role's parameter names. */
+int kw_host_key_arg(const struct kw_args *args, enum kw_host_key_role role,
+		    struct kw_host_keys *keys, struct kw_error *err);
+void kw_host_keys_copy(struct kw_host_keys *copy, const struct kw_host_keys *keys);
+void kw_host_keys_release(struct kw_host_keys *keys);
+/* Adds their names to the object and returns it, or frees it and returns NULL. */
+json_t *kw_host_keys_describe(json_t *object, const struct kw_host_keys *keys);
+
 struct kw_allowed_host {
 	char nqn[KW_NQN_MAX + 1];
+	struct kw_host_keys keys;
+	struct kw_tls_grant *tls_grant; /* NULL unless it has a psk. */
 	struct kw_record *record;
 	TAILQ_ENTRY(kw_allowed_host) link;
 };
@@ -81,6 +115,7 @@ struct kw_subsystem_options {
 	char serial[KW_SERIAL_LENGTH + 1];
 	char model[KW_MODEL_LENGTH + 1];
 	bool allow_any_host;
+	bool ana_reporting;
 	uint32_t max_namespaces;
 	uint16_t min_cntlid;
 	uint16_t max_cntlid;
@@ -94,8 +129,10 @@ struct kw_subsystem {
 	struct kw_namespace *_Atomic *namespaces;
 	_Atomic uint32_t highest_nsid; /* That there has ever been. */
 	TAILQ_HEAD(, kw_allowed_host) hosts;
+	uint32_t host_count;
 	TAILQ_HEAD(, kw_listener) listeners;
 	TAILQ_HEAD(, kw_nvmf_ctrlr) ctrlrs;
+	struct kw_accounts accounts;
 	uint16_t last_cntlid;
 	unsigned int references;
 	unsigned int draining; /* Controllers and namespaces that are ended but not yet freed. */
@@ -123,7 +160,10 @@ json_t *kw_note_free_form(json_t *params, const char *nqn);
 
 struct kw_allowed_host *kw_host_find(const struct kw_subsystem *subsystem, const char *nqn);
 bool kw_subsystem_admits(const struct kw_subsystem *subsystem, const char *hostnqn);
-int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, struct kw_error *err);
+int kw_host_add(struct kw_subsystem *subsystem, const char *nqn, const struct kw_host_keys *keys,
+		struct kw_error *err);
+int kw_host_set_keys(const struct kw_subsystem *subsystem, struct kw_allowed_host *host,
+		     const struct kw_host_keys *keys, struct kw_error *err);
 /* Also ends the host's controllers. */
 void kw_host_remove(struct kw_subsystem *subsystem, struct kw_allowed_host *host);
 
@@ -139,6 +179,7 @@ struct kw_port {
 	struct kw_nvmf_transport *transport;
 	union kw_address address;
 	uint16_t id;
+	bool is_secure; /* It serves TLS, and nothing else. */
 	unsigned int users;
 	void *listening;
 	TAILQ_ENTRY(kw_port) link;
@@ -148,20 +189,39 @@ struct kw_listener {
 	struct kw_port *port;
 	struct kw_record *record;
 	TAILQ_ENTRY(kw_listener) link;
+	bool is_leaving;
+	uint8_t ana_states[]; /* With ANA: by group less one. */
 };
 
+struct kw_port *kw_port_find(const struct kw_nvmf_transport *transport,
+			     const union kw_address *address);
 struct kw_listener *kw_listener_find(const struct kw_subsystem *subsystem,
 				     const struct kw_nvmf_transport *transport,
 				     const union kw_address *address);
 int kw_listener_add(struct kw_subsystem *subsystem, struct kw_nvmf_transport *transport,
-		    const union kw_address *address, struct kw_error *err);
+		    const union kw_address *address, bool secure, struct kw_error *err);
 /* Also ends the controllers that came through it. */
 void kw_listener_remove(struct kw_subsystem *subsystem, struct kw_listener *listener);
 /* The port by which this queue may reach the subsystem, or NULL. */
 const struct kw_port *kw_port_for(const struct kw_subsystem *subsystem,
 				  const struct kw_nvmf_queue *queue);
-json_t *kw_address_describe(const struct kw_nvmf_transport *transport,
+json_t *kw_address_describe(const struct kw_nvmf_transport_ops *type,
 			    const union kw_address *address);
+
+/* TLS */
+
+/* Lets handshakes find the host's psk, if it has one, until kw_tls_revoke(). */
+int kw_tls_grant(const struct kw_subsystem *subsystem, struct kw_allowed_host *host,
+		 struct kw_error *err);
+void kw_tls_revoke(struct kw_allowed_host *host);
+/* Why the queue's session, or the lack of one, does not allow this Connect. NULL if it does. */
+const char *kw_tls_objection(const struct kw_nvmf_queue *queue, const struct kw_port *port,
+			     const struct kw_subsystem *subsystem, const char *hostnqn);
+bool kw_has_secure_listener(const struct kw_subsystem *subsystem);
+/* Whether the subsystem may listen there in that way. */
+int kw_tls_check_listener(const struct kw_subsystem *subsystem,
+			  const struct kw_nvmf_transport *transport,
+			  const union kw_address *address, bool secure, struct kw_error *err);
 
 /* Namespaces */
 
@@ -171,23 +231,44 @@ struct kw_namespace_ids {
 	uint8_t eui64[8]; /* All zeros if it has none. */
 };
 
+struct kw_namespace_access {
+	uint32_t ana_group; /* 0 takes the NSID. */
+	bool is_masked;
+	bool has_local_reservations;
+	struct kw_reservations *reservations;
+};
+
+struct kw_viewer {
+	char nqn[KW_NQN_MAX + 1];
+	struct kw_record *record;
+	LIST_ENTRY(kw_viewer) link;
+};
+
 struct kw_namespace_channel {
 	struct kw_bdev_channel *channel;
 	struct kw_namespace *ns;
 	struct kw_task closed;
 };
 
-/* Reactors read the first group of fields, and their own channel; none of it ever changes. */
+/* Reactors read the first group of fields, and their own channel; only `reserved` changes. */
 struct kw_namespace {
 	uint64_t serial; /* Tells it from a successor with the same NSID. */
 	const struct kw_bdev_info *info;
+	const struct kw_reservation *_Atomic reserved; /* NULL unless somebody holds one. */
 	uint32_t nsid;
 	uint8_t block_shift;
+	bool is_guarded;	     /* A controller may lack access to it. */
+	bool has_local_reservations; /* The user wants them even on a shared bdev. */
 
 	struct kw_namespace_ids ids;
 	struct kw_subsystem *subsystem;
 	struct kw_bdev_handle *handle;
+	struct kw_reservations *reservations;
 	struct kw_record *record;
+	uint32_t ana_group;
+	bool is_masked; /* Only its viewers see it. */
+	LIST_HEAD(, kw_viewer) viewers;
+	uint32_t viewer_count;
 	bool removed;
 	unsigned int open_channels;
 	struct kw_namespace_channel channels[]; /* By the group's index. */
@@ -196,10 +277,12 @@ struct kw_namespace {
 /* An `nsid` of 0 takes the lowest free one; a UUID or NGUID of zeros is derived from the bdev. */
 struct kw_namespace *kw_namespace_add(struct kw_subsystem *subsystem, const char *bdev_name,
 				      uint32_t nsid, const struct kw_namespace_ids *ids,
+				      const struct kw_namespace_access *access,
 				      struct kw_error *err);
 void kw_namespace_remove(struct kw_namespace *ns);
-/* The parameters that would add it again. */
 json_t *kw_namespace_describe(const struct kw_namespace *ns);
+/* As nvmf_subsystem_add_ns must be given it at the next start. */
+json_t *kw_namespace_describe_for_record(const struct kw_namespace *ns);
 /* Any thread: the first namespace above `nsid`, or NULL. */
 struct kw_namespace *kw_namespace_after(const struct kw_subsystem *subsystem, uint32_t nsid);
 
@@ -214,11 +297,6 @@ static inline struct kw_namespace *kw_namespace_find(const struct kw_subsystem *
 	if (kw_unlikely(nsid - 1 >= subsystem->options.max_namespaces))
 		return NULL;
 	return atomic_load_explicit(&subsystem->namespaces[nsid - 1], memory_order_acquire);
-}
-
-static inline bool kw_is_all_zeros(const uint8_t *bytes, size_t length)
-{
-	return bytes[0] == 0 && __builtin_memcmp(bytes, bytes + 1, length - 1) == 0;
 }
 
 /* Counts a change of what the discovery log lists, and tells the hosts that asked. */

@@ -9,13 +9,15 @@
 #pragma once
 
 #include "bdev/bdev.h"
-#include "net/net.h"
+#include "net/tls.h"
 #include "rpc/rpc.h"
 
 struct kw_command;
 struct kw_group;
 struct kw_nvmf_ctrlr;
+struct kw_packing;
 struct kw_subsystem;
+struct kw_unpacking;
 
 extern struct kw_log_flag kw_nvmf_log;
 
@@ -31,6 +33,7 @@ struct kw_nvmf_options {
 	uint32_t keep_alive_unit_ms;
 	uint32_t min_keep_alive_ms;
 	uint16_t masked_oncs;
+	bool masks_fused;
 };
 
 struct kw_nvmf_transport {
@@ -47,6 +50,7 @@ struct kw_nvmf_transport {
 enum kw_queue_state {
 	KW_QUEUE_NEW,
 	KW_QUEUE_CONNECTING,
+	KW_QUEUE_AUTHENTICATING,
 	KW_QUEUE_ADMIN,
 	KW_QUEUE_IO,
 	KW_QUEUE_CLOSED,
@@ -57,6 +61,16 @@ struct kw_traffic {
 	kw_counter writes;
 	kw_counter bytes_read;
 	kw_counter bytes_written;
+};
+
+/* A queue's fused commands. See fused.c. */
+struct kw_fusion {
+	bool expects_second;
+	struct kw_req *first; /* The last command, if it is a first half that has not failed. */
+	LIST_HEAD(, kw_req) parked;
+	char *cells;
+	void *free_cell;
+	uint32_t cells_touched;
 };
 
 /* The most commands that a queue may have outstanding before its Connect gives its size. */
@@ -78,6 +92,7 @@ struct kw_nvmf_queue {
 	uint32_t device_depth;
 	union kw_address local;
 	union kw_address peer;
+	uint64_t tls_serial; /* The tag that came with its session's key; 0 for plain text. */
 
 	/* The core's. */
 	struct kw_group *group;
@@ -86,15 +101,26 @@ struct kw_nvmf_queue {
 	struct kw_traffic traffic;
 	uint32_t writes_in_flight;
 	atomic_bool has_orphaned_writes; /* It closed with some, and they are not over. */
-	struct kw_timer deadline;	 /* For Connect, and then for the next Keep Alive. */
+	uint64_t orphan_buckets;	 /* Those in which it is counted; see orphans.h. */
+	struct kw_timer deadline;	 /* For Connect, authentication, or the next Keep Alive. */
+	uint8_t confined_commands;
 	TAILQ_ENTRY(kw_nvmf_queue) group_link;
+	struct kw_fusion fusion;
 
 	/* Control code's. */
 	struct kw_task gone;
 	bool is_placed;
 	bool is_placed_as_admin;
+	bool is_unproven; /* Its host has a key, and has yet to prove that on this queue. */
+	TAILQ_ENTRY(kw_nvmf_queue) unproven_link;
+	struct kw_queue_auth *auth;
 	union kw_address listen_address;
 	TAILQ_ENTRY(kw_nvmf_queue) ctrlr_link;
+
+	/* For a live upgrade. The transport sets the first before it opens the queue. */
+	bool can_be_handed_over;
+	bool is_paused;
+	uint64_t inherited_deadline_ticks; /* Until it is resumed; 0 if it has none. */
 };
 
 /*
@@ -105,8 +131,17 @@ unsigned int kw_nvmf_queue_place(struct kw_nvmf_queue *queue, bool admin, int ne
 void kw_nvmf_queue_unplace(struct kw_nvmf_queue *queue);
 /* On that reactor, or else on the service reactor. `transport`, `local` and `peer` are set. */
 void kw_nvmf_queue_open(struct kw_nvmf_queue *queue);
+/* From the packing for a live upgrade until that has failed: a successor may serve the queues. */
+bool kw_nvmf_queues_are_offered(void);
 /* False while too many queues wait for their Connect. */
 bool kw_nvmf_has_room(void);
+/*
+ * On the service reactor, when the queues there for which `competes` is true have taken all their
+ * places: closes some, if one address has more than its share.
+ */
+void kw_nvmf_make_room(bool (*competes)(struct kw_nvmf_queue *queue), const char *cause);
+/* For kw_tls_accept(). */
+kw_tls_find_keys kw_nvmf_find_tls_keys;
 /* Control code: closes the queue on its reactor, with a warning if `cause` is not NULL. */
 void kw_nvmf_queue_disconnect(struct kw_nvmf_queue *queue, const char *cause);
 /* On the queue's reactor. Both may be repeated; the queue lasts at least until the pass ends. */
@@ -117,25 +152,51 @@ void kw_nvmf_queue_fail(struct kw_nvmf_queue *queue, const char *format, ...) KW
 /* Requests */
 
 enum kw_req_trait {
-	/* Executing it at once will be over at once, so its data may stay where it was received. */
+	/*
+	 * Its data may stay where it was received, if it is executed at once. Should it be left
+	 * pending, the data is still unread: move it before returning to the reactor.
+	 */
 	KW_REQ_INLINE = 0x1,
 	/* A read that kw_req_borrow() may serve in place of kw_req_execute(). */
 	KW_REQ_LENDABLE = 0x2,
+	/*
+	 * It may wait long for a rate limit, and so should hold nothing that others need. Call
+	 * kw_req_await_turn() before finding a buffer, and keep a capsule's data in private memory.
+	 */
+	KW_REQ_LIMITED = 0x8,
+	/* The core's: a Copy of which a predecessor did the ranges before `next_range`. */
+	KW_REQ_BEGUN = 0x10,
+	/* The core's: its host was preempted while it was being executed. */
+	KW_REQ_PREEMPTED = 0x20,
+	/* Half of a fused pair. Call kw_fused_withdraw() to answer it without executing it. */
+	KW_REQ_FUSED = 0x4,
+	/* The core's: its namespace is guarded; it is in its group's list of such requests. */
+	KW_REQ_GUARDED = 0x40,
+	KW_REQ_LISTED = 0x80,
+};
+
+struct kw_fused_half {
+	struct kw_req *partner;
+	kw_status status;
+	bool has_cell;
+	bool is_parked; /* Its data came first, and the pair has yet to enter its namespace. */
+	LIST_ENTRY(kw_req) link;
 };
 
 struct kw_req {
 	/* The transport sets these, and the data's address before execution. */
 	struct kw_nvme_cmd cmd;
-	struct kw_nvmf_queue *queue;
 	struct iovec data;
 
 	/* The core's. */
+	struct kw_nvmf_queue *queue;
 	uint8_t traits;
 	uint16_t next_range;
 	kw_status status;
 	uint64_t result;
 	const struct kw_command *command;
 	uint64_t namespace_serial;
+	LIST_ENTRY(kw_req) guarded_link;
 	union {
 		struct kw_io io;
 		struct {
@@ -144,7 +205,22 @@ struct kw_req {
 			uint32_t paused_ms;
 		};
 	};
+	struct kw_fused_half half;
+	struct kw_sender sender;
 };
+
+kw_status kw_req_check_waiting(const struct kw_sender *sender);
+
+/* Before its first use. */
+static inline void kw_req_init(struct kw_req *req, struct kw_nvmf_queue *queue)
+{
+	req->queue = queue;
+	req->sender = (struct kw_sender){
+		.flow = queue,
+		.check = kw_req_check_waiting,
+		.is_paused = &queue->is_paused,
+	};
+}
 
 /*
  * Takes the command off its queue and checks it. `sgl_status` is what the transport made of the
@@ -153,9 +229,18 @@ struct kw_req {
 kw_status kw_req_parse(struct kw_req *req, kw_status sgl_status);
 /* Returns the status, or KW_STATUS_PENDING if the transport's `complete` will bring it. */
 kw_status kw_req_execute(struct kw_req *req);
+/* It counts as executing until the transport's `transfer` or `complete`, perhaps called here. */
+void kw_req_await_turn(struct kw_req *req);
 /* As kw_bdev_borrow(), and with its rules. After NULL, execute the request as usual. */
 const void *kw_req_borrow(struct kw_req *req);
 void kw_req_end_loan(struct kw_req *req, bool used);
+void kw_fused_withdraw(struct kw_req *req);
+
+/* Such a request is pending, but waits for its host and not for a disk. */
+static inline bool kw_req_awaits_partner(const struct kw_req *req)
+{
+	return req->traits & KW_REQ_FUSED && req->half.is_parked;
+}
 
 /* For a command whose data should be among the `capsule_length` bytes that came with it. */
 static inline kw_status kw_check_capsule_sgl(const struct kw_nvme_cmd *cmd, uint32_t capsule_length)
@@ -197,6 +282,9 @@ struct kw_nvmf_transport_ops {
 	/* Returns what `unlisten` takes, or NULL. */
 	void *(*listen)(struct kw_nvmf_transport *transport, const union kw_address *address,
 			struct kw_error *err);
+	/* Optional: the same for a listener that serves only TLS. */
+	void *(*listen_securely)(struct kw_nvmf_transport *transport,
+				 const union kw_address *address, struct kw_error *err);
 	void (*unlisten)(void *listener);
 	/* The queue is closed and its gate has drained. */
 	void (*free_queue)(struct kw_nvmf_queue *queue);
@@ -206,11 +294,29 @@ struct kw_nvmf_transport_ops {
 
 	/* On the queue's reactor */
 	void (*complete)(struct kw_req *req, kw_status status);
+	/* The request has had its turn: find its buffer, and carry on. */
+	void (*transfer)(struct kw_req *req);
+	/* Visits each request that it has yet to `complete`. The queue may be closed. */
+	void (*visit_executing)(struct kw_nvmf_queue *queue,
+				void (*visit)(struct kw_req *req, void *arg), void *arg);
+	/* The core has copied the data of a request that it is executing: let go of the buffer. */
+	void (*drop_data)(struct kw_req *req);
 	/* Cuts the peer off, and lets go of every request that is not being executed. */
 	void (*close)(struct kw_nvmf_queue *queue);
 	/* Connect moves a queue that was not placed: it leaves one reactor, and joins another. */
 	void (*leave)(struct kw_nvmf_queue *queue);
 	void (*join)(struct kw_nvmf_queue *queue);
+
+	/* Only for queues that can be handed over. All but `unpack` run on the queue's reactor. */
+	/* Stops using the connection, and starts no further request. */
+	void (*pause)(struct kw_nvmf_queue *queue);
+	/* Describes the connection and its requests, none of which is in a back end. */
+	json_t *(*pack)(struct kw_nvmf_queue *queue, struct kw_packing *packing);
+	/* Returns a queue that is not open and has only its `transport` set, or NULL. */
+	struct kw_nvmf_queue *(*unpack)(struct kw_nvmf_transport *transport, const json_t *packed,
+					const struct kw_unpacking *unpacking);
+	/* Carries on after `pause` or `unpack`. */
+	void (*resume)(struct kw_nvmf_queue *queue);
 };
 
 extern const struct kw_nvmf_transport_ops kw_nvmf_rdma;

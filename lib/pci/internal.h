@@ -16,3 +16,5 @@ int kw_pci_inspect(const char *address, int *node, struct kw_error *err);
 int kw_iommu_enter(int group_number, const char *address, struct kw_error *err);
 void kw_iommu_leave(int group_number);
 const struct kw_dma_subscriber *kw_iommu_memory(void);
+/* Says why so much could not be mapped, and what to do. Returns -1. Needs no serialising. */
+int kw_iommu_fail_to_map(int cause, size_t size, struct kw_error *err);

@@ -100,7 +100,7 @@ static bool place(struct extent *extent, uintptr_t like)
 
 /* Mapping */
 
-static int fail_to_map(int cause, size_t size, struct kw_error *err)
+int kw_iommu_fail_to_map(int cause, size_t size, struct kw_error *err)
 {
 	struct rlimit limit;
 
@@ -139,7 +139,7 @@ static int map_region(struct kw_dma_subscriber *subscriber, void *start, size_t 
 	*mapping = extent->start - (uintptr_t)start;
 	if (ioctl(container, VFIO_IOMMU_MAP_DMA, &request) == 0)
 		return 0;
-	fail_to_map(errno, size, err);
+	kw_iommu_fail_to_map(errno, size, err);
 	TAILQ_REMOVE(&extents, extent, link);
 	free(extent);
 	return -1;

@@ -1,1 +1,1 @@
-lib_sources += files('guard.c', 'iommu.c', 'sysfs.c', 'vfio.c')
+lib_sources += files('access.c', 'iommu.c', 'sysfs.c', 'vfio.c')

@@ -15,8 +15,7 @@ struct kw_pci_device {
 	volatile void *registers;
 	size_t registers_size;
 	int node; /* NUMA node, or KW_ANY_NODE. */
-	/* An eventfd that is signalled when the kernel wants the device back, and waits for that.
-	 */
+	/* An eventfd, signalled when the kernel wants the device back, and waits for that. */
 	int recall_fd;
 	/* Has all DMA memory mapped. A region's mapping is what to add to an address in it. */
 	const struct kw_dma_subscriber *memory;
@@ -49,6 +48,10 @@ struct kw_pci_bus {
 /* VFIO, unless a test has put a simulated bus in its place. */
 extern const struct kw_pci_bus *kw_pci_bus;
 
-/* For a bus: turns a SIGBUS in these mapped registers into the all-ones of a missing device. */
-int kw_pci_guard_registers(volatile void *registers, size_t size, struct kw_error *err);
-void kw_pci_unguard_registers(volatile void *registers);
+/* How much memory this process has pinned, most of it for its drives; 0 if that is unknown. */
+uint64_t kw_pci_pinned_bytes(void);
+/* Fails if this process could not open the drive, or pin that much, even once the drive is free. */
+int kw_pci_check_access(const char *address, uint64_t pinned_bytes, struct kw_error *err);
+
+/* What a missing device's registers read as. A bus guards them with it: see kw_guard_add(). */
+#define KW_PCI_ABSENT_BYTE 0xff

@@ -41,22 +41,17 @@ static bool read_number(const char *address, const char *name, long *number)
 	char text[32];
 
 	snprintf(path, sizeof(path), DEVICES "/%s/%s", address, name);
-	FILE *file = fopen(path, "re");
-
-	if (!file)
+	if (!kw_read_first_line(path, text, sizeof(text)))
 		return false;
-	bool found = fgets(text, sizeof(text), file) != NULL;
-
-	fclose(file);
-	if (found)
-		*number = strtol(text, NULL, 0);
-	return found;
+	*number = strtol(text, NULL, 0);
+	return true;
 }
 
-/* The last part of where a link leads, kept in `target`; NULL if there is no such link. */
-static const char *read_link(const char *address, const char *name, char target[PATH_MAX])
+/* The last part of where a link leads, kept in `last`; NULL if there is no such link. */
+static const char *read_link(const char *address, const char *name, char last[PATH_MAX])
 {
 	char path[PATH_MAX];
+	char target[PATH_MAX];
 
 	snprintf(path, sizeof(path), DEVICES "/%s/%s", address, name);
 	ssize_t length = readlink(path, target, PATH_MAX - 1);
@@ -64,7 +59,8 @@ static const char *read_link(const char *address, const char *name, char target[
 	if (length < 0)
 		return NULL;
 	target[length] = '\0';
-	return basename(target);
+	snprintf(last, PATH_MAX, "%s", basename(target));
+	return last;
 }
 
 int kw_pci_inspect(const char *address, int *node, struct kw_error *err)

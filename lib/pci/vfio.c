@@ -78,7 +78,7 @@ static int map_registers(struct device *device, struct kw_error *err)
 		return fail(device, "map the registers of", err);
 	device->shared.registers = registers;
 	device->shared.registers_size = bar.size;
-	return kw_pci_guard_registers(registers, bar.size, err);
+	return kw_guard_add(registers, bar.size, KW_PCI_ABSENT_BYTE, NULL, err);
 }
 
 static int listen_for_recall(struct device *device, struct kw_error *err)
@@ -108,7 +108,7 @@ static void close_device(struct kw_pci_device *shared)
 
 	if (shared->registers) {
 		allow_dma(shared, false);
-		kw_pci_unguard_registers(shared->registers);
+		kw_guard_remove(shared->registers);
 		munmap((void *)shared->registers, shared->registers_size);
 	}
 	if (device->fd >= 0)

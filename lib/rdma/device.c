@@ -227,17 +227,10 @@ static int node_of(const struct ibv_device *device)
 {
 	char path[IBV_SYSFS_PATH_MAX + 32];
 	char text[16];
-	int node = KW_ANY_NODE;
 
 	snprintf(path, sizeof(path), "%s/device/numa_node", device->ibdev_path);
-	FILE *file = fopen(path, "re");
-
-	if (!file)
-		return node;
-	if (fgets(text, sizeof(text), file))
-		node = (int)strtol(text, NULL, 10);
-	fclose(file);
-	return node;
+	return kw_read_first_line(path, text, sizeof(text)) ? (int)strtol(text, NULL, 10)
+							    : KW_ANY_NODE;
 }
 
 static int access_for(enum kw_rdma_role role, bool is_iwarp)

@@ -13,8 +13,7 @@
 /* Users */
 
 struct kw_rdma_user {
-	/* Optional. Every second, and when a device has gone: let go of what is on such a device.
-	 */
+	/* Optional. Every second, and when a device has gone: let go of what is on it. */
 	void (*tend)(struct kw_rdma_user *user);
 	bool is_due;
 	TAILQ_ENTRY(kw_rdma_user) link;
@@ -90,8 +89,7 @@ static inline const struct ibv_mr *kw_rdma_find_memory(const struct kw_rdma_doma
 	return kw_dma_lookup(&domain->memory, address, length, &mapping) ? (void *)mapping : NULL;
 }
 
-/* Fills in the error for a verb that failed with this errno, with the remedy if it may be memlock.
- */
+/* For a verb that failed with this errno. The error has the remedy if that may be memlock. */
 int kw_rdma_fail(struct kw_error *err, int cause, const char *device, const char *what);
 
 /* Completion queues */

@@ -2,7 +2,7 @@
  * Buffer pools. A share whose first waiter cannot be served stands in its class's line if it holds
  * none of that class. If it holds some, it has had its part, and waits until it puts one back.
  */
-#include "reactor/reactor.h"
+#include "reactor/internal.h"
 
 #include <errno.h>
 #include <sanitizer/asan_interface.h>
@@ -32,6 +32,7 @@ struct size_class {
 struct kw_buffer_pool {
 	struct size_class classes[KW_BUFFER_CLASSES];
 	uint32_t shares_in_line;
+	uint32_t buffer_count;
 	struct kw_task serve;
 	kw_counter waits;
 	char *memory;
@@ -128,6 +129,7 @@ void *kw_buffer_get(struct kw_buffer_share *share, uint32_t size, struct kw_buff
 	if (!waiter)
 		return NULL;
 	kw_counter_add(&share->pool->waits, 1);
+	kw_counter_add(&kw_this_reactor()->buffer_waits, 1);
 	waiter->size = size;
 	TAILQ_INSERT_TAIL(&share->waiters, waiter, link);
 	join_line(share);
@@ -221,6 +223,7 @@ struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw
 		return NULL;
 	}
 	pool->serve.run = serve_lines;
+	pool->buffer_count = (uint32_t)buffers;
 	pool->memory_size = bytes;
 	pool->memory = kw_dma_alloc(bytes, node, err);
 	if (!pool->memory) {
@@ -232,10 +235,22 @@ struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw
 	return pool;
 }
 
+uint32_t kw_buffer_pool_in_use(const struct kw_buffer_pool *pool)
+{
+	uint32_t count = pool->buffer_count;
+
+	for (unsigned int index = 0; index < KW_BUFFER_CLASSES; index++)
+		count -= pool->classes[index].free_count;
+	return count;
+}
+
 void kw_buffer_pool_destroy(struct kw_buffer_pool *pool)
 {
 	if (!pool)
 		return;
+	if (kw_buffer_pool_in_use(pool) > 0)
+		kw_log(KW_LOG_ERROR, "%u buffers were never returned to their pool",
+		       kw_buffer_pool_in_use(pool));
 	ASAN_UNPOISON_MEMORY_REGION(pool->memory, pool->memory_size);
 	kw_dma_free(pool->memory, pool->memory_size);
 	free(pool);

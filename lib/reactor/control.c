@@ -17,6 +17,14 @@ void kw_control_lock(void)
 	pthread_mutex_lock(&lock);
 }
 
+bool kw_control_lock_within(uint32_t timeout_ms)
+{
+	/* ThreadSanitizer does not know the call that takes the monotonic clock. */
+	struct timespec deadline = kw_deadline_after(CLOCK_REALTIME, timeout_ms);
+
+	return pthread_mutex_timedlock(&lock, &deadline) == 0;
+}
+
 void kw_control_unlock(void)
 {
 	pthread_cond_broadcast(&changed);
@@ -25,12 +33,8 @@ void kw_control_unlock(void)
 
 bool kw_control_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms)
 {
-	struct timespec deadline;
+	struct timespec deadline = kw_deadline_after(CLOCK_MONOTONIC, timeout_ms);
 
-	clock_gettime(CLOCK_MONOTONIC, &deadline);
-	deadline.tv_nsec += timeout_ms % 1000 * 1000000L;
-	deadline.tv_sec += timeout_ms / 1000 + deadline.tv_nsec / 1000000000L;
-	deadline.tv_nsec %= 1000000000L;
 	/* The caller's changes so far may be what another waiter needs. */
 	pthread_cond_broadcast(&changed);
 	while (!done(arg)) {
@@ -43,6 +47,10 @@ bool kw_control_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms)
 
 void kw_control_post(struct kw_task *task)
 {
+	if (kw_stand_in) {
+		kw_mailbox_push(&kw_stand_in->control_tasks, task);
+		return;
+	}
 	kw_mailbox_push(&mailbox, task);
 	sem_post(&posted);
 }

@@ -4,12 +4,14 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 /* Longer than a round trip over a local network, so that a busy host never waits for a wake-up. */
 #define SPIN_US 250
+/* After this many arrivals on one descriptor alone, the others are looked at only so often. */
+#define HOT_STREAK 16
+#define EPOLL_PERIOD_US 10
 #define NEVER UINT64_MAX
 
 /* Not initial-exec: with DPDK's 4 KiB of thread storage, fio could then not dlopen() us. */
@@ -39,10 +41,27 @@ void *kw_reactor_scratch(void)
 	return self->scratch;
 }
 
-void kw_defer(struct kw_task *task, enum kw_stage stage)
+kw_plugin_mark *kw_reactor_plugin_mark(void)
+{
+	return &self->plugin_code;
+}
+
+/* For the watchdog. */
+static inline void note_running(struct kw_reactor *reactor, const char *origin)
+{
+	atomic_store_explicit(&reactor->running, origin, memory_order_relaxed);
+}
+
+static inline void begin_pass(struct kw_reactor *reactor)
+{
+	__atomic_store_n(&reactor->now, kw_ticks(), __ATOMIC_RELAXED);
+}
+
+void kw_defer_as(struct kw_task *task, enum kw_stage stage, const char *origin)
 {
 	if (task->deferred_on)
 		return;
+	task->origin = origin;
 	task->deferred_on = &self->stages[stage];
 	TAILQ_INSERT_TAIL(task->deferred_on, task, link);
 }
@@ -67,14 +86,16 @@ static bool run_stage(struct kw_reactor *reactor, enum kw_stage stage)
 	for (struct kw_task *task = TAILQ_FIRST(list); task != &end; task = TAILQ_FIRST(list)) {
 		TAILQ_REMOVE(list, task, link);
 		task->deferred_on = NULL;
+		note_running(reactor, task->origin);
 		task->run(task);
 	}
 	TAILQ_REMOVE(list, &end, link);
 	return true;
 }
 
-void kw_post(struct kw_reactor *reactor, struct kw_task *task)
+void kw_post_as(struct kw_reactor *reactor, struct kw_task *task, const char *origin)
 {
+	task->origin = origin;
 	/* The task may be the one that ends the reactor, which must outlast this call. */
 	atomic_fetch_add(&reactor->posters, 1);
 	kw_mailbox_push(&reactor->mailbox, task);
@@ -91,17 +112,19 @@ static bool run_messages(struct kw_reactor *reactor)
 	for (struct kw_task *task = kw_mailbox_take(&reactor->mailbox); task;) {
 		struct kw_task *next = task->next;
 
+		note_running(reactor, task->origin);
 		task->run(task);
 		task = next;
 	}
 	return true;
 }
 
-void kw_poller_start(struct kw_poller *poller)
+void kw_poller_start_as(struct kw_poller *poller, const char *origin)
 {
 	if (poller->started)
 		return;
 	poller->started = true;
+	poller->origin = origin;
 	TAILQ_INSERT_TAIL(&self->pollers, poller, link);
 	kw_counter_add(&self->poller_count, 1);
 }
@@ -129,8 +152,10 @@ static bool run_pollers(struct kw_reactor *reactor)
 	struct kw_poller *poller = step_pollers(reactor, TAILQ_FIRST(&reactor->pollers));
 	bool worked = false;
 
-	for (; poller; poller = step_pollers(reactor, reactor->next_poller))
+	for (; poller; poller = step_pollers(reactor, reactor->next_poller)) {
+		note_running(reactor, poller->origin);
 		worked |= poller->poll(poller);
+	}
 	return worked;
 }
 
@@ -141,8 +166,9 @@ static int control_epoll(struct kw_reactor *reactor, int operation, struct kw_wa
 	return epoll_ctl(reactor->epoll_fd, operation, watch->fd, &event) < 0 ? -errno : 0;
 }
 
-int kw_watch_start(struct kw_watch *watch, int fd, uint32_t events)
+int kw_watch_start_as(struct kw_watch *watch, int fd, uint32_t events, const char *origin)
 {
+	watch->origin = origin;
 	watch->fd = fd;
 	watch->events = events;
 	int result = control_epoll(self, EPOLL_CTL_ADD, watch);
@@ -165,25 +191,67 @@ void kw_watch_stop(struct kw_watch *watch)
 		return;
 	watch->started = false;
 	control_epoll(self, EPOLL_CTL_DEL, watch);
+	if (self->lone_watch == watch) {
+		self->lone_watch = NULL;
+		self->streak = 0;
+	}
 	for (int i = 0; i < self->event_count; i++) {
 		if (self->events[i].data.ptr == watch)
 			self->events[i].data.ptr = NULL;
 	}
 }
 
+static void count_streak(struct kw_reactor *reactor)
+{
+	struct kw_watch *watch = reactor->events[0].data.ptr;
+
+	if (reactor->event_count > 1 || !watch || !watch->try_read ||
+	    reactor->events[0].events != EPOLLIN)
+		watch = NULL;
+	if (!watch || watch != reactor->lone_watch)
+		reactor->streak = 0;
+	else if (reactor->streak < HOT_STREAK)
+		reactor->streak++;
+	reactor->lone_watch = watch;
+	reactor->last_arrival_ticks = reactor->now;
+}
+
+static bool may_skip_epoll(const struct kw_reactor *reactor)
+{
+	return reactor->streak == HOT_STREAK && reactor->now < reactor->next_epoll_ticks &&
+	       reactor->now < reactor->last_arrival_ticks + reactor->spin_ticks;
+}
+
+static bool try_lone_watch(struct kw_reactor *reactor)
+{
+	note_running(reactor, reactor->lone_watch->origin);
+	if (!reactor->lone_watch->try_read(reactor->lone_watch))
+		return false;
+	reactor->last_arrival_ticks = reactor->now;
+	return true;
+}
+
 static bool run_watches(struct kw_reactor *reactor)
 {
 	/* A sleep that has just ended has collected the events already. */
-	if (reactor->event_count <= 0)
+	if (reactor->event_count <= 0) {
+		if (may_skip_epoll(reactor))
+			return try_lone_watch(reactor);
+		reactor->next_epoll_ticks = reactor->now + reactor->epoll_period_ticks;
 		reactor->event_count =
 			epoll_wait(reactor->epoll_fd, reactor->events, KW_EVENTS_PER_PASS, 0);
+	}
 	bool worked = reactor->event_count > 0;
 
+	if (worked)
+		count_streak(reactor);
 	for (int i = 0; i < reactor->event_count; i++) {
 		struct kw_watch *watch = reactor->events[i].data.ptr;
 
-		if (watch)
-			watch->ready(watch, reactor->events[i].events);
+		if (!watch)
+			continue;
+		note_running(reactor, watch->origin);
+		watch->ready(watch, reactor->events[i].events);
 	}
 	reactor->event_count = 0;
 	return worked;
@@ -196,7 +264,7 @@ static void note_next_timer(struct kw_reactor *reactor)
 	reactor->next_timer_ticks = first ? first->deadline_ticks : NEVER;
 }
 
-void kw_timer_start(struct kw_timer *timer, uint64_t delay_ticks)
+void kw_timer_start_as(struct kw_timer *timer, uint64_t delay_ticks, const char *origin)
 {
 	/* Later than this pass, so that a timer which starts itself cannot keep the pass going. */
 	uint64_t now = kw_ticks();
@@ -205,6 +273,7 @@ void kw_timer_start(struct kw_timer *timer, uint64_t delay_ticks)
 	kw_timer_stop(timer);
 	timer->deadline_ticks = now + KW_MIN(delay_ticks, NEVER - now);
 	timer->started = true;
+	timer->origin = origin;
 	RB_INSERT(kw_timer_tree, &self->timers, timer);
 	kw_counter_add(&self->timer_count, 1);
 	self->next_timer_ticks = KW_MIN(self->next_timer_ticks, timer->deadline_ticks);
@@ -227,6 +296,7 @@ static void run_timers(struct kw_reactor *reactor)
 		struct kw_timer *timer = RB_MIN(kw_timer_tree, &reactor->timers);
 
 		kw_timer_stop(timer);
+		note_running(reactor, timer->origin);
 		timer->expired(timer);
 	}
 }
@@ -235,7 +305,7 @@ bool kw_reactor_poll(void)
 {
 	struct kw_reactor *reactor = self;
 
-	reactor->now = kw_ticks();
+	begin_pass(reactor);
 	bool worked = run_messages(reactor);
 
 	/* A timer is not work, or every periodic check would start a spin. */
@@ -255,7 +325,7 @@ void kw_reactor_flush(void)
 {
 	struct kw_reactor *reactor = self;
 
-	reactor->now = kw_ticks();
+	begin_pass(reactor);
 	bool worked = run_stage(reactor, KW_STAGE_SUBMIT);
 
 	worked |= run_stage(reactor, KW_STAGE_SEND);
@@ -273,6 +343,7 @@ static bool may_sleep(struct kw_reactor *reactor)
 	}
 	poller = step_pollers(reactor, TAILQ_FIRST(&reactor->pollers));
 	for (; poller; poller = step_pollers(reactor, reactor->next_poller)) {
+		note_running(reactor, poller->origin);
 		if (poller->prepare_sleep && !poller->prepare_sleep(poller))
 			return false;
 	}
@@ -289,6 +360,7 @@ static int wait_for_events(struct kw_reactor *reactor, uint64_t deadline_ticks)
 	uint64_t ns = kw_ticks_to_ns(deadline_ticks - KW_MIN(now, deadline_ticks));
 	uint64_t ms = ns / 1000000;
 
+	note_running(reactor, NULL);
 	/* Sleeps under a millisecond need Linux 5.11; an older kernel sleeps a whole one. */
 	if (ms == 0) {
 		struct timespec timeout = {.tv_nsec = (long)ns};
@@ -327,18 +399,18 @@ static void on_wake(struct kw_watch *watch, uint32_t events)
 struct kw_reactor *kw_reactor_create(int cpu, struct kw_error *err)
 {
 	static atomic_uint last_id;
-	struct kw_reactor *reactor = aligned_alloc(KW_CACHE_LINE, sizeof(*reactor));
+	struct kw_reactor *reactor = kw_lines_alloc(sizeof(*reactor));
 
 	if (!reactor) {
 		kw_error_set(err, -ENOMEM, "no memory for a reactor");
 		return NULL;
 	}
-	memset(reactor, 0, sizeof(*reactor));
 	reactor->id = ++last_id;
 	reactor->cpu = cpu;
 	reactor->now = kw_ticks();
 	reactor->start_ticks = reactor->now;
 	reactor->spin_ticks = kw_ticks_from_us(SPIN_US);
+	reactor->epoll_period_ticks = kw_ticks_from_us(EPOLL_PERIOD_US);
 	reactor->next_timer_ticks = NEVER;
 	TAILQ_INIT(&reactor->stages[KW_STAGE_SUBMIT]);
 	TAILQ_INIT(&reactor->stages[KW_STAGE_SEND]);

@@ -1,1 +1,1 @@
-lib_sources += files('buffers.c', 'control.c', 'loop.c', 'threads.c')
+lib_sources += files('buffers.c', 'control.c', 'loop.c', 'threads.c', 'watchdog.c', 'workers.c')

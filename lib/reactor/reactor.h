@@ -22,6 +22,8 @@ struct kw_reactor_options {
 /* Starts the environment, the control thread, the service reactor and the pinned reactors. */
 int kw_reactors_start(const struct kw_reactor_options *options, struct kw_error *err);
 void kw_reactors_stop(void);
+/* Reports stalls of those reactors until they stop. Returns 0 or -errno. */
+int kw_watchdog_start(void);
 
 /* Any thread may ask these. */
 unsigned int kw_reactor_count(void);
@@ -40,6 +42,9 @@ struct kw_reactor_info {
 	uint64_t idle_ticks; /* Spinning or asleep. */
 	unsigned int pollers;
 	unsigned int timers;
+	uint64_t buffer_waits;
+	uint64_t stalls;
+	bool is_stalled;
 };
 
 struct kw_reactor_info kw_reactor_describe(const struct kw_reactor *reactor);
@@ -59,6 +64,26 @@ void kw_reactor_flush(void);
 /* When this pass began, in ticks: cheaper than the clock, and good enough for time-outs. */
 uint64_t kw_now(void);
 
+/* Stall reports */
+
+/* Names a callback by what started it. The macros below pass this, so it needs no symbols. */
+#define KW_ORIGIN(kind, object) kind " " #object " of " __FILE__
+
+/* Where a reactor notes the function of a plugin that it is in; NULL outside any. */
+typedef _Atomic(const void *) kw_plugin_mark;
+
+kw_plugin_mark *kw_reactor_plugin_mark(void);
+
+/* Returns what to put back afterwards. */
+static inline const void *kw_mark_plugin(kw_plugin_mark *mark, const void *function)
+{
+	const void *outer = atomic_load_explicit(mark, memory_order_relaxed);
+
+	/* Release, since the watchdog then reads what loading the plugin wrote. */
+	atomic_store_explicit(mark, function, memory_order_release);
+	return outer;
+}
+
 /* Tasks */
 
 struct kw_task {
@@ -66,6 +91,7 @@ struct kw_task {
 	struct kw_task *next; /* For messages. */
 	TAILQ_ENTRY(kw_task) link;
 	struct kw_task_list *deferred_on;
+	const char *origin;
 };
 
 /*
@@ -78,17 +104,22 @@ enum kw_stage {
 };
 
 /* Runs the task once when its stage next comes, however often it is deferred until then. */
-void kw_defer(struct kw_task *task, enum kw_stage stage);
+#define kw_defer(task, stage) kw_defer_as(task, stage, KW_ORIGIN("task", task))
+void kw_defer_as(struct kw_task *task, enum kw_stage stage, const char *origin);
 void kw_defer_cancel(struct kw_task *task);
 
 /*
  * Sends a task from any thread. One sender's tasks run in order. A task is in one mailbox at a
  * time, which bounds every mailbox by the number of objects that exist.
  */
-void kw_post(struct kw_reactor *reactor, struct kw_task *task);
+#define kw_post(reactor, task) kw_post_as(reactor, task, KW_ORIGIN("message", task))
+void kw_post_as(struct kw_reactor *reactor, struct kw_task *task, const char *origin);
 
 /* Control code only: runs a function on a pinned or the service reactor, and waits for it. */
-void kw_reactor_call(struct kw_reactor *reactor, void (*function)(void *arg), void *arg);
+#define kw_reactor_call(reactor, function, ...) \
+	kw_reactor_call_as(reactor, function, __VA_ARGS__, KW_ORIGIN("call", function))
+void kw_reactor_call_as(struct kw_reactor *reactor, void (*function)(void *arg), void *arg,
+			const char *origin);
 
 /* Pollers */
 
@@ -103,10 +134,12 @@ struct kw_poller {
 	bool forbids_sleep;
 	bool started;
 	TAILQ_ENTRY(kw_poller) link;
+	const char *origin;
 };
 
 /* Both may be repeated, and called from any callback. */
-void kw_poller_start(struct kw_poller *poller);
+#define kw_poller_start(poller) kw_poller_start_as(poller, KW_ORIGIN("poller", poller))
+void kw_poller_start_as(struct kw_poller *poller, const char *origin);
 void kw_poller_stop(struct kw_poller *poller);
 
 /* Watches */
@@ -114,13 +147,21 @@ void kw_poller_stop(struct kw_poller *poller);
 /* A level-triggered epoll registration. */
 struct kw_watch {
 	void (*ready)(struct kw_watch *watch, uint32_t events);
+	/*
+	 * Optional: reads the descriptor, ready or not, and is true if there was something. A watch
+	 * that has the reactor to itself is polled this way, which saves a call for each arrival.
+	 */
+	bool (*try_read)(struct kw_watch *watch);
 	int fd;
 	uint32_t events;
 	bool started;
+	const char *origin;
 };
 
 /* Returns 0 or -errno. */
-int kw_watch_start(struct kw_watch *watch, int fd, uint32_t events);
+#define kw_watch_start(watch, fd, events) \
+	kw_watch_start_as(watch, fd, events, KW_ORIGIN("watch", watch))
+int kw_watch_start_as(struct kw_watch *watch, int fd, uint32_t events, const char *origin);
 void kw_watch_change(struct kw_watch *watch, uint32_t events);
 /* Call before closing the descriptor. May be repeated, and called from any callback. */
 void kw_watch_stop(struct kw_watch *watch);
@@ -132,10 +173,13 @@ struct kw_timer {
 	uint64_t deadline_ticks;
 	bool started;
 	RB_ENTRY(kw_timer) node;
+	const char *origin;
 };
 
 /* Fires once. Starting a started timer moves it. */
-void kw_timer_start(struct kw_timer *timer, uint64_t delay_ticks);
+#define kw_timer_start(timer, delay_ticks) \
+	kw_timer_start_as(timer, delay_ticks, KW_ORIGIN("timer", timer))
+void kw_timer_start_as(struct kw_timer *timer, uint64_t delay_ticks, const char *origin);
 void kw_timer_stop(struct kw_timer *timer);
 
 /* Gates */
@@ -173,6 +217,8 @@ static inline void kw_gate_close(struct kw_gate *gate)
  */
 void kw_control_lock(void);
 void kw_control_unlock(void);
+/* False if time ran out, as it does while the holder waits for a stalled reactor. */
+bool kw_control_lock_within(uint32_t timeout_ms);
 
 /* From any thread: runs the task on the control thread, with the lock. It must not wait. */
 void kw_control_post(struct kw_task *task);
@@ -185,6 +231,16 @@ void kw_control_post(struct kw_task *task);
  * asked with the lock whenever other control code has run. False if time ran out.
  */
 bool kw_control_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
+
+/* Workers: unpinned threads, which are added as needed and last as long as the process. */
+
+/* Control code: starts the first thread, once. */
+int kw_workers_start(struct kw_error *err);
+/* From any thread, without waiting: runs the task on one of up to 256, where it may block. */
+void kw_workers_post(struct kw_task *task);
+/* The same with up to 4 others, for long arithmetic. Such a task must not block. */
+int kw_crypto_workers_start(struct kw_error *err);
+void kw_crypto_workers_post(struct kw_task *task);
 
 /* Buffers */
 
@@ -199,6 +255,8 @@ struct kw_buffer_pool *kw_buffer_pool_create(uint32_t count, int node, struct kw
 void kw_buffer_pool_destroy(struct kw_buffer_pool *pool);
 /* Any thread: how many requests have had to wait. */
 uint64_t kw_buffer_pool_waits(const struct kw_buffer_pool *pool);
+/* On its reactor, or once that has stopped using it. */
+uint32_t kw_buffer_pool_in_use(const struct kw_buffer_pool *pool);
 
 struct kw_buffer_waiter {
 	void (*granted)(struct kw_buffer_waiter *waiter, void *buffer);

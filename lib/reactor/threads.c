@@ -10,6 +10,8 @@ static struct kw_reactor *pinned[CPU_SETSIZE];
 static unsigned int pinned_count;
 static struct kw_reactor *service;
 
+struct kw_stand_in *kw_stand_in;
+
 struct call {
 	struct kw_task task;
 	void (*function)(void *arg);
@@ -25,13 +27,16 @@ static void run_call(struct kw_task *task)
 	sem_post(&call->done);
 }
 
-void kw_reactor_call(struct kw_reactor *reactor, void (*function)(void *arg), void *arg)
+void kw_reactor_call_as(struct kw_reactor *reactor, void (*function)(void *arg), void *arg,
+			const char *origin)
 {
 	struct call call = {.task.run = run_call, .function = function, .arg = arg};
 
 	assert(reactor != kw_this_reactor());
 	sem_init(&call.done, 0, 0);
-	kw_post(reactor, &call.task);
+	kw_post_as(reactor, &call.task, origin);
+	if (kw_stand_in)
+		kw_stand_in->run_reactor(reactor);
 	while (sem_wait(&call.done) < 0)
 		continue;
 	sem_destroy(&call.done);
@@ -137,6 +142,7 @@ void kw_reactors_stop(void)
 {
 	if (!service)
 		return;
+	kw_watchdog_stop();
 	kw_control_stop();
 	stop_all_reactors();
 }
@@ -170,6 +176,9 @@ struct kw_reactor_info kw_reactor_describe(const struct kw_reactor *reactor)
 		.idle_ticks = age_ticks - KW_MIN(busy_ticks, age_ticks),
 		.pollers = kw_counter_get(&reactor->poller_count),
 		.timers = kw_counter_get(&reactor->timer_count),
+		.buffer_waits = kw_counter_get(&reactor->buffer_waits),
+		.stalls = kw_counter_get(&reactor->stalls),
+		.is_stalled = reactor->is_stalled,
 	};
 }
 

@@ -320,6 +320,7 @@ static void *serve(void *arg)
 {
 	struct connection *connection = arg;
 
+	kw_log_exempt_thread();
 	reading = connection;
 	while (connection->message || read_message(connection)) {
 		if (connection->message)
@@ -362,6 +363,18 @@ int kw_rpc_connection_start(int fd)
 unsigned int kw_rpc_connection_count(void)
 {
 	return reader_count;
+}
+
+int kw_rpc_client_socket(void)
+{
+	/* Not for a call of a batch, whose other calls would never be answered. */
+	return reading && !reading->message ? reading->fd : -1;
+}
+
+void kw_rpc_take_connection(void)
+{
+	reading = NULL;
+	reader_count--;
 }
 
 /* Waiting */

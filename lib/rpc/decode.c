@@ -20,6 +20,7 @@ struct field {
 	const char *path; /* "object.member" */
 	json_t *value;
 	struct kw_error *err;
+	bool is_in_secret;
 };
 
 static const struct kw_rpc_param *find_param(const struct kw_rpc_param *params, const char *name,
@@ -46,18 +47,26 @@ json_t *kw_param_default(const struct kw_rpc_param *param)
 	json_t *value =
 		kw_json_parse(param->fallback, strlen(param->fallback), JSON_DECODE_ANY, &error);
 
-	if (!value) {
+	if (!value && json_error_code(&error) != json_error_out_of_memory) {
 		kw_log(KW_LOG_ERROR, "The default of %s is unusable: %s", param->name, error.text);
 		abort();
 	}
 	return value;
 }
 
+static bool is_secret(const struct field *field)
+{
+	/* A map holds another library's options, and so perhaps its keys. */
+	return field->is_in_secret || (field->param && (field->param->is_secret ||
+							field->param->type == KW_PARAM_STRING_MAP));
+}
+
 /* Names the field and its value, then the given cause and remedy. */
 KW_PRINTF(2) static json_t *refuse(const struct field *field, const char *format, ...)
 {
 	char cause[512];
-	char *text = kw_json_dump(field->value, JSON_ENCODE_ANY | JSON_COMPACT);
+	char *text = is_secret(field) ? NULL
+				      : kw_json_dump(field->value, JSON_ENCODE_ANY | JSON_COMPACT);
 	va_list values;
 
 	va_start(values, format);
@@ -89,7 +98,7 @@ static json_t *decode_string(const struct field *field)
 	const struct kw_rpc_param *param = field->param;
 	size_t length = json_string_length(field->value);
 
-	if (!json_is_string(field->value) || kw_json_is_wide_integer(field->value))
+	if (!kw_json_text(field->value))
 		return refuse(field, "must be a string, in double quotes");
 	if (param->choices)
 		return decode_choice(field);
@@ -149,10 +158,11 @@ static json_t *decode_uuid(const struct field *field)
 	return refuse(field, "must be a UUID: hexadecimal digits grouped 8-4-4-4-12");
 }
 
-static json_t *decode_strings(const struct field *field)
+static json_t *decode_array(const struct field *field, const char *items,
+			    json_t *(*decode_item)(const struct field *item))
 {
 	if (!json_is_array(field->value))
-		return refuse(field, "must be an array of strings");
+		return refuse(field, "must be an array of %s", items);
 
 	json_t *decoded = json_array();
 	char path[MAX_PATH_LENGTH + 24];
@@ -161,7 +171,28 @@ static json_t *decode_strings(const struct field *field)
 
 	json_array_foreach(field->value, index, item.value) {
 		snprintf(path, sizeof(path), "%s[%zu]", field->path, index);
-		if (json_array_append_new(decoded, decode_string(&item)) != 0) {
+		if (json_array_append_new(decoded, decode_item(&item)) != 0) {
+			json_decref(decoded);
+			return NULL;
+		}
+	}
+	return decoded;
+}
+
+static json_t *decode_string_map(const struct field *field)
+{
+	char path[MAX_PATH_LENGTH];
+	struct field member = {.param = field->param, .path = path, .err = field->err};
+	const char *name;
+
+	if (!json_is_object(field->value))
+		return refuse(field, "must be an object of strings");
+
+	json_t *decoded = json_object();
+
+	json_object_foreach(field->value, name, member.value) {
+		join_path(path, field->path, name);
+		if (json_object_set_new(decoded, name, decode_string(&member)) != 0) {
 			json_decref(decoded);
 			return NULL;
 		}
@@ -196,6 +227,13 @@ static bool is_off(const struct kw_rpc_param *param, json_t *value)
 
 static json_t *decode_members(const struct field *object);
 
+static json_t *decode_object(const struct field *field)
+{
+	if (!json_is_object(field->value))
+		return refuse(field, "must be an object");
+	return field->param->members ? decode_members(field) : json_deep_copy(field->value);
+}
+
 static json_t *decode_by_type(const struct field *field)
 {
 	switch (field->param->type) {
@@ -210,11 +248,15 @@ static json_t *decode_by_type(const struct field *field)
 	case KW_PARAM_UUID:
 		return decode_uuid(field);
 	case KW_PARAM_STRINGS:
-		return decode_strings(field);
+		return decode_array(field, "strings", decode_string);
+	case KW_PARAM_UINTS:
+		return decode_array(field, "whole numbers", decode_number);
+	case KW_PARAM_STRING_MAP:
+		return decode_string_map(field);
 	case KW_PARAM_OBJECT:
-		if (!json_is_object(field->value))
-			return refuse(field, "must be an object");
-		return field->param->members ? decode_members(field) : json_deep_copy(field->value);
+		return decode_object(field);
+	case KW_PARAM_OBJECTS:
+		return decode_array(field, "objects", decode_object);
 	}
 	abort();
 }
@@ -265,7 +307,7 @@ static json_t *decode_members(const struct field *object)
 	const struct kw_rpc_param *params = object->param->members;
 	json_t *decoded = json_object();
 	char path[MAX_PATH_LENGTH];
-	struct field field = {.path = path, .err = object->err};
+	struct field field = {.path = path, .err = object->err, .is_in_secret = is_secret(object)};
 	const char *name;
 	bool valid = true;
 
@@ -309,7 +351,7 @@ int kw_args_decode(struct kw_args *args, const struct kw_rpc_method *method, jso
 	const struct kw_rpc_param root = {.members = method->params};
 	struct field field = {.param = &root, .path = "", .value = params, .err = err};
 
-	*args = (struct kw_args){.params = method->params, .defaults = json_object()};
+	*args = (struct kw_args){.method = method, .defaults = json_object()};
 	kw_error_set(err, -ENOMEM, "No memory to decode the parameters of %s", method->name);
 	if (params && !json_is_null(params) && !json_is_object(params)) {
 		field.path = "params";
@@ -335,7 +377,7 @@ void kw_args_release(struct kw_args *args)
 
 static json_t *find_given(const struct kw_args *args, const char *path)
 {
-	const struct kw_rpc_param *params = args->params;
+	const struct kw_rpc_param *params = args->method->params;
 	json_t *value = args->given;
 
 	for (const char *name = path;; name++) {
@@ -398,6 +440,11 @@ bool kw_arg_uuid(const struct kw_args *args, const char *name, uint8_t uuid[16])
 		return false;
 	uuid_copy(uuid, parsed);
 	return true;
+}
+
+const struct kw_rpc_method *kw_args_method(const struct kw_args *args)
+{
+	return args->method;
 }
 
 json_t *kw_args_copy(const struct kw_args *args)

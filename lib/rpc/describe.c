@@ -2,9 +2,11 @@
 #include "rpc/internal.h"
 
 static const char *const type_names[] = {
-	[KW_PARAM_STRING] = "string", [KW_PARAM_BOOL] = "bool", [KW_PARAM_UINT] = "uint",
-	[KW_PARAM_INT] = "int",	      [KW_PARAM_UUID] = "uuid", [KW_PARAM_STRINGS] = "strings",
-	[KW_PARAM_OBJECT] = "object",
+	[KW_PARAM_STRING] = "string", [KW_PARAM_BOOL] = "bool",
+	[KW_PARAM_UINT] = "uint",     [KW_PARAM_INT] = "int",
+	[KW_PARAM_UUID] = "uuid",     [KW_PARAM_STRINGS] = "strings",
+	[KW_PARAM_OBJECT] = "object", [KW_PARAM_STRING_MAP] = "string_map",
+	[KW_PARAM_UINTS] = "uints",   [KW_PARAM_OBJECTS] = "objects",
 };
 
 static const char *const use_names[] = {
@@ -86,14 +88,13 @@ static const struct kw_rpc_method *find_named(const struct kw_args *args, const 
 					      struct kw_error *err)
 {
 	const char *name = kw_arg_string(args, field);
-	const struct kw_rpc_method *method = kw_rpc_find(name);
+	const struct kw_rpc_method *method = kw_rpc_obtain_for_client(name, err);
 
-	if (method && kw_rpc_is_allowed(method))
-		return method;
-	kw_error_set(err, KW_RPC_INVALID_PARAMS,
-		     "%s is \"%.200s\", but there is no such method; rpc_get_methods lists them",
-		     field, name);
-	return NULL;
+	if (!method)
+		kw_error_set(err, KW_RPC_INVALID_PARAMS,
+			     "%s is \"%.200s\", but there is no such method. %s", field, name,
+			     err->message);
+	return method;
 }
 
 static json_t *check_call(const struct kw_args *args, struct kw_error *err)
@@ -161,6 +162,7 @@ static const struct kw_rpc_method describing_methods[] = {
 		.help = "Check a call's parameters against their description, without running it",
 		.params = check_params,
 		.state = KW_RPC_ANY_STATE,
+		.is_read_only = true,
 		.handler = check_call,
 	},
 	{
@@ -171,6 +173,7 @@ static const struct kw_rpc_method describing_methods[] = {
 		.params = get_params,
 		.state = KW_RPC_ANY_STATE,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_methods,
 	},
 	{
@@ -179,11 +182,11 @@ static const struct kw_rpc_method describing_methods[] = {
 		.result =
 			"`[{name, aliases?, hidden_aliases?, help, result?, state, output, params: "
 			"[{name, type, help, use?, required?, default?, min?, max?, choices?, "
-			"cli?, "
-			"members?}]}]`",
+			"cli?, members?}]}]`",
 		.params = describe_methods_params,
 		.state = KW_RPC_ANY_STATE,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = describe_methods,
 	},
 };

@@ -152,6 +152,7 @@ static const struct kw_rpc_method process_methods[] = {
 		.result = "`{version, fields: {major, minor, patch, suffix}, keelway_version}`",
 		.state = KW_RPC_ANY_STATE,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_version,
 	},
 	{
@@ -160,6 +161,7 @@ static const struct kw_rpc_method process_methods[] = {
 		.help = "Send the target a signal",
 		.params = kill_params,
 		.state = KW_RPC_ANY_STATE,
+		.is_read_only = true,
 		.handler = kill_instance,
 	},
 	{
@@ -168,6 +170,7 @@ static const struct kw_rpc_method process_methods[] = {
 		.result = "`{tick_rate, pid, reactors: [{lcore, numa_id, tid, in_interrupt, busy, "
 			  "idle, irq, sys, usr, lw_threads: [{name, id, cpumask, elapsed}]}]}`",
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_reactors,
 	},
 	{
@@ -176,6 +179,7 @@ static const struct kw_rpc_method process_methods[] = {
 		.result = "`{tick_rate, threads: [{name, id, cpumask, busy, idle, "
 			  "active_pollers_count, timed_pollers_count, paused_pollers_count}]}`",
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_thread_stats,
 	},
 };

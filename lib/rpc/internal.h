@@ -20,8 +20,6 @@
 
 /* False unless it is a whole number from 0 to 2^64-1. */
 bool kw_json_get_uint(const json_t *value, uint64_t *number);
-/* True for integers beyond jansson's, which json_is_string() mistakes for strings. */
-bool kw_json_is_wide_integer(const json_t *value);
 
 /* Finds where each request ends in a stream. Zero it before each request. */
 struct kw_json_framer {
@@ -42,13 +40,14 @@ size_t kw_next_word(const char **cursor, const char **word);
 const struct kw_rpc_method *kw_rpc_method_at(size_t index);
 bool kw_rpc_is_allowed(const struct kw_rpc_method *method);
 bool kw_rpc_is_callable_now(const struct kw_rpc_method *method);
-/* kw_rpc_call_locked() for a client, to whom only the allowed methods exist. */
+/* For a client, to whom only the allowed methods exist. */
+const struct kw_rpc_method *kw_rpc_obtain_for_client(const char *name, struct kw_error *err);
 json_t *kw_rpc_call_for_client(const char *name, json_t *params, struct kw_error *err);
 
 /* decode.c */
 
 struct kw_args {
-	const struct kw_rpc_param *params;
+	const struct kw_rpc_method *method;
 	json_t *given;
 	json_t *defaults; /* By dotted name. */
 };
@@ -80,6 +79,7 @@ unsigned int kw_rpc_connection_count(void);
 int kw_rpc_thread_start(void *(*run)(void *), void *arg);
 /* The last thing that such a thread does. */
 void kw_rpc_thread_end(void);
-bool kw_rpc_is_stopping(void);
 /* Waits for the events and returns those that came, or 0 once the server stops. */
 int kw_rpc_poll(int fd, short events);
+/* While paused, new clients wait in the socket's backlog. */
+void kw_rpc_pause_accepting(bool paused);

@@ -2,7 +2,9 @@
  * What jansson lacks: finding a value's end in a stream, and integers beyond 63 bits. Those are
  * held as a string of NUL and their digits, which no input can forge because NUL is refused there.
  */
+#include "util/json.h"
 #include "rpc/internal.h"
+#include "util/text.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -59,14 +61,19 @@ json_t *kw_json_uint(uint64_t value)
 	return json_stringn(text, (size_t)digits + 1);
 }
 
-bool kw_json_is_wide_integer(const json_t *value)
+static bool is_wide_integer(const json_t *value)
 {
 	return json_string_length(value) > 0 && json_string_value(value)[0] == '\0';
 }
 
+const char *kw_json_text(const json_t *value)
+{
+	return is_wide_integer(value) ? NULL : json_string_value(value);
+}
+
 bool kw_json_get_uint(const json_t *value, uint64_t *number)
 {
-	if (!kw_json_is_wide_integer(value)) {
+	if (!is_wide_integer(value)) {
 		*number = (uint64_t)json_integer_value(value);
 		return json_is_integer(value) && json_integer_value(value) >= 0;
 	}
@@ -81,6 +88,9 @@ static bool is_wide_literal(const char *literal, size_t length)
 {
 	char *end;
 
+	/* JSON forbids a leading zero, and a reply would repeat it. */
+	if (literal[literal[0] == '-'] == '0')
+		return false;
 	errno = 0;
 	(void)strtoll(literal, &end, 10);
 	return errno == ERANGE && end == literal + length;
@@ -110,7 +120,7 @@ static bool quote_wide_integers(FILE *out, const char *text)
 
 json_t *kw_json_parse(const char *text, size_t length, size_t flags, json_error_t *error)
 {
-	json_t *value = json_loadb(text, length, flags, error);
+	json_t *value = kw_json_read(text, length, flags, error);
 
 	if (value || json_error_code(error) != json_error_numeric_overflow ||
 	    memchr(text, '\0', length))
@@ -118,13 +128,13 @@ json_t *kw_json_parse(const char *text, size_t length, size_t flags, json_error_
 
 	char *plain = strndup(text, length);
 	char *quoted = NULL;
-	FILE *out = plain ? open_memstream(&quoted, &length) : NULL;
+	FILE *out = plain ? kw_text_open(&quoted, &length) : NULL;
 
 	if (out) {
 		bool usable = quote_wide_integers(out, plain);
 
 		if (fclose(out) == 0 && usable)
-			value = json_loadb(quoted, length, flags | JSON_ALLOW_NUL, error);
+			value = kw_json_read(quoted, length, flags | JSON_ALLOW_NUL, error);
 	}
 	free(quoted);
 	free(plain);
@@ -133,7 +143,7 @@ json_t *kw_json_parse(const char *text, size_t length, size_t flags, json_error_
 
 char *kw_json_dump(const json_t *value, size_t flags)
 {
-	char *text = json_dumps(value, flags);
+	char *text = kw_json_write(value, flags);
 
 	if (!text || !strstr(text, WIDE_OPENING))
 		return text;

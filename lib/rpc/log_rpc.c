@@ -95,6 +95,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.aliases = "set_log_level",
 		.help = "Set the threshold for syslog",
 		.params = level_params,
+		.is_read_only = true,
 		.handler = set_level,
 	},
 	{
@@ -103,6 +104,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.aliases = "set_log_print_level",
 		.help = "Set the threshold for standard error",
 		.params = level_params,
+		.is_read_only = true,
 		.handler = set_print_level,
 	},
 	{
@@ -112,6 +114,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.help = "Show the threshold for syslog",
 		.result = "The level's name",
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_level,
 	},
 	{
@@ -121,6 +124,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.help = "Show the threshold for standard error",
 		.result = "The level's name",
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_print_level,
 	},
 	{
@@ -129,6 +133,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.aliases = "set_log_flag",
 		.help = "Turn on a component's debug lines, which appear at the level DEBUG",
 		.params = flag_params,
+		.is_read_only = true,
 		.handler = set_flag,
 	},
 	{
@@ -137,6 +142,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.aliases = "clear_log_flag",
 		.help = "Turn off a component's debug lines",
 		.params = flag_params,
+		.is_read_only = true,
 		.handler = clear_flag,
 	},
 	{
@@ -146,6 +152,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.help = "Show the components, and whose debug lines are on",
 		.result = "`{<component>: bool}`",
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_flags,
 	},
 	{
@@ -153,6 +160,7 @@ static const struct kw_rpc_method log_methods[] = {
 		.name = "log_enable_timestamps",
 		.help = "Turn the time on each line of standard error on or off",
 		.params = timestamp_params,
+		.is_read_only = true,
 		.handler = enable_timestamps,
 	},
 };

@@ -7,5 +7,6 @@ lib_sources += files(
   'log_rpc.c',
   'registry.c',
   'request.c',
+  'resolve.c',
   'server.c',
 )

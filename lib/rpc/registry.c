@@ -1,8 +1,10 @@
 /* The methods that exist, the state that admits them, and calling one. */
 #include "reactor/reactor.h"
 #include "rpc/internal.h"
+#include "util/json.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,6 +15,9 @@ static const struct kw_rpc_method *registered[MAX_METHODS];
 static size_t method_count;
 static const char *allowed_names; /* NULL allows all. */
 static bool in_runtime;
+static int (*supplier)(const char *name, struct kw_error *err);
+static json_t *(*client_caller)(const struct kw_rpc_method *method, json_t *params,
+				struct kw_error *err);
 
 size_t kw_next_word(const char **cursor, const char **word)
 {
@@ -71,18 +76,49 @@ void kw_rpc_register(const struct kw_rpc_method *methods, size_t count)
 	}
 }
 
+size_t kw_rpc_room(void)
+{
+	return MAX_METHODS - method_count;
+}
+
+void kw_rpc_set_supplier(int (*supply)(const char *name, struct kw_error *err))
+{
+	supplier = supply;
+}
+
+const struct kw_rpc_method *kw_rpc_obtain(const char *name, struct kw_error *err)
+{
+	const struct kw_rpc_method *method = kw_rpc_find(name);
+
+	if (method || supplier(name, err) != 0)
+		return method;
+	method = kw_rpc_find(name);
+	if (!method)
+		kw_error_set(
+			err, KW_RPC_METHOD_NOT_FOUND,
+			"Method not found: Keelway has no '%.200s'; correct it or remove it, or "
+			"if it is a plugin's, load that with --plugin (in fio, plugins=)",
+			name);
+	return method;
+}
+
 void kw_rpc_allow_only(const char *names)
 {
 	const char *cursor = names;
 	const char *word;
 	size_t length;
 
+	kw_control_lock();
 	while ((length = kw_next_word(&cursor, &word)) > 0) {
-		if (!find_word(word, length))
-			kw_log(KW_LOG_WARNING, "The allowed RPC method '%.*s' does not exist",
-			       (int)length, word);
+		struct kw_error err;
+		char name[256];
+
+		snprintf(name, sizeof(name), "%.*s", (int)length, word);
+		if (!kw_rpc_obtain(name, &err))
+			kw_log(KW_LOG_WARNING, "The allowed RPC method '%s' does not exist", name);
 	}
 	allowed_names = names;
+	kw_control_unlock();
 }
 
 bool kw_rpc_is_allowed(const struct kw_rpc_method *method)
@@ -146,6 +182,10 @@ static json_t *run_handler(const struct kw_rpc_method *method, const struct kw_a
 	kw_error_set(err, -ENOMEM, "%s could not build its result", method->name);
 	json_t *result = method->handler(args, err);
 
+	if (result && method->is_read_only && kw_json_ran_out()) {
+		json_decref(result);
+		result = kw_rpc_fail(err, -ENOMEM, "%s could not build its result", method->name);
+	}
 	if (!result)
 		add_matched_text(err);
 	return result;
@@ -153,32 +193,55 @@ static json_t *run_handler(const struct kw_rpc_method *method, const struct kw_a
 
 json_t *kw_rpc_call_locked(const char *name, json_t *params, struct kw_error *err)
 {
-	const struct kw_rpc_method *method = kw_rpc_find(name);
+	const struct kw_rpc_method *method = kw_rpc_obtain(name, err);
 	struct kw_args args;
 	json_t *result = NULL;
 
 	if (!method)
-		return kw_rpc_fail(err, KW_RPC_METHOD_NOT_FOUND,
-				   "Method not found: Keelway has no '%.200s'; rpc_get_methods "
-				   "lists what it has",
-				   name);
+		return NULL;
 	if (!kw_rpc_is_callable_now(method))
 		return refuse_state(method, err);
-	if (kw_args_decode(&args, method, params, err) == 0)
+	kw_json_forget_failures();
+
+	int status = kw_args_decode(&args, method, params, err);
+
+	if (kw_json_ran_out())
+		kw_error_set(err, -ENOMEM, "%s: %s was not run", kw_strerror(ENOMEM), method->name);
+	else if (status == 0)
 		result = run_handler(method, &args, err);
 	kw_args_release(&args);
 	return result;
 }
 
-json_t *kw_rpc_call_for_client(const char *name, json_t *params, struct kw_error *err)
+const struct kw_rpc_method *kw_rpc_obtain_for_client(const char *name, struct kw_error *err)
 {
+	if (!allowed_names)
+		return kw_rpc_obtain(name, err);
+
+	/* What the list needs has been supplied, and a client may ask for no more. */
 	const struct kw_rpc_method *method = kw_rpc_find(name);
 
-	if (method && !kw_rpc_is_allowed(method))
-		return kw_rpc_fail(err, KW_RPC_METHOD_NOT_FOUND,
-				   "Method not found: %s is not in the target's --rpcs-allowed",
-				   name);
-	return kw_rpc_call_locked(name, params, err);
+	if (method && kw_rpc_is_allowed(method))
+		return method;
+	kw_error_set(err, KW_RPC_METHOD_NOT_FOUND,
+		     "Method not found: %.200s is not in the target's --rpcs-allowed", name);
+	return NULL;
+}
+
+void kw_rpc_set_client_caller(json_t *(*call)(const struct kw_rpc_method *method, json_t *params,
+					      struct kw_error *err))
+{
+	client_caller = call;
+}
+
+json_t *kw_rpc_call_for_client(const char *name, json_t *params, struct kw_error *err)
+{
+	const struct kw_rpc_method *method = kw_rpc_obtain_for_client(name, err);
+
+	if (!method)
+		return NULL;
+	return client_caller ? client_caller(method, params, err)
+			     : kw_rpc_call_locked(name, params, err);
 }
 
 json_t *kw_rpc_call(const char *name, json_t *params, struct kw_error *err)

@@ -2,10 +2,17 @@
 #include "reactor/reactor.h"
 #include "rpc/internal.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#define LATE_CALL_MS 50
+
 static KW_LOG_FLAG(rpc_log, "rpc");
+
+/* Clients' calls that have begun and not ended. Guarded by the control lock. */
+static unsigned int running_calls;
+static bool is_excluding;
 
 /* Steals `content`. */
 static char *format_reply(json_t *id, const char *kind, json_t *content)
@@ -18,7 +25,7 @@ static char *format_reply(json_t *id, const char *kind, json_t *content)
 }
 
 /* A message may quote a file's bytes, or have been cut in the middle of a character. */
-static json_t *message_to_json(const struct kw_error *err)
+json_t *kw_json_message(const struct kw_error *err)
 {
 	json_t *message = json_string(err->message);
 	struct kw_error ascii = *err;
@@ -34,7 +41,7 @@ static json_t *message_to_json(const struct kw_error *err)
 
 char *kw_rpc_error_reply(json_t *id, const struct kw_error *err)
 {
-	json_t *error = json_pack("{s:i, s:o}", "code", err->code, "message", message_to_json(err));
+	json_t *error = json_pack("{s:i, s:o}", "code", err->code, "message", kw_json_message(err));
 
 	return format_reply(id, "error", error);
 }
@@ -74,6 +81,53 @@ static int check_envelope(json_t *request, struct kw_error *err)
 	return 0;
 }
 
+static bool is_only_client(void *arg)
+{
+	return kw_rpc_connection_count() == 0;
+}
+
+static bool is_alone(void *arg)
+{
+	return running_calls == 1;
+}
+
+int kw_rpc_exclude_others(uint32_t timeout_ms, struct kw_error *err)
+{
+	kw_rpc_pause_accepting(true);
+	/* Clients that were accepted just now get a moment to make their call. */
+	kw_control_wait(is_only_client, NULL, LATE_CALL_MS);
+	is_excluding = true;
+	if (kw_control_wait(is_alone, NULL, timeout_ms))
+		return 0;
+	kw_rpc_admit_others();
+	return kw_fail(
+		err, -EBUSY,
+		"another call is waiting for a peer or a device; try again when it has ended");
+}
+
+void kw_rpc_admit_others(void)
+{
+	is_excluding = false;
+	kw_rpc_pause_accepting(false);
+}
+
+static json_t *run(const char *method, json_t *params, struct kw_error *err)
+{
+	if (kw_rpc_is_stopping())
+		return kw_rpc_fail(err, KW_RPC_INTERNAL_ERROR, "The target is shutting down");
+	if (is_excluding)
+		return kw_rpc_fail(
+			err, -EAGAIN,
+			"%s: not run, because the target is being upgraded; connect and call again",
+			kw_strerror(EAGAIN));
+	running_calls++;
+
+	json_t *result = kw_rpc_call_for_client(method, params, err);
+
+	running_calls--;
+	return result;
+}
+
 char *kw_rpc_answer(json_t *request)
 {
 	json_t *id = kw_rpc_request_id(request);
@@ -83,13 +137,10 @@ char *kw_rpc_answer(json_t *request)
 		return kw_rpc_error_reply(id, &err);
 
 	const char *method = json_string_value(json_object_get(request, "method"));
-	json_t *result;
 
 	kw_control_lock();
-	if (kw_rpc_is_stopping())
-		result = kw_rpc_fail(&err, KW_RPC_INTERNAL_ERROR, "The target is shutting down");
-	else
-		result = kw_rpc_call_for_client(method, json_object_get(request, "params"), &err);
+
+	json_t *result = run(method, json_object_get(request, "params"), &err);
 	/* Still under the lock, because a result may share values with the live configuration. */
 	char *reply = result ? format_reply(id, "result", result) : kw_rpc_error_reply(id, &err);
 

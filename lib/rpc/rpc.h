@@ -26,6 +26,10 @@ json_t *kw_json_uint(uint64_t value);
 json_t *kw_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 /* json_dumps(). */
 char *kw_json_dump(const json_t *value, size_t flags);
+/* json_string_value(), which would take such an integer for an empty string. */
+const char *kw_json_text(const json_t *value);
+/* An error's message as a string, whatever its bytes. */
+json_t *kw_json_message(const struct kw_error *err);
 
 enum kw_param_type {
 	KW_PARAM_STRING,
@@ -33,9 +37,12 @@ enum kw_param_type {
 	KW_PARAM_UINT,
 	KW_PARAM_INT,
 	KW_PARAM_UUID,
-	KW_PARAM_STRINGS, /* An array; a comma list on the command line. */
-	KW_PARAM_OBJECT,  /* Its `members` appear on the command line as if they were the method's.
-			   */
+	KW_PARAM_STRINGS,    /* An array; a comma list on the command line. */
+	KW_PARAM_STRING_MAP, /* An object of strings; a repeated KEY=VALUE flag. */
+	KW_PARAM_OBJECT,     /* Its `members` appear on the command line as the method's own. */
+	KW_PARAM_UINTS,	     /* An array, like KW_PARAM_STRINGS. */
+	/* An array of objects with `members`; "1:a 2:b" on the command line, in their order. */
+	KW_PARAM_OBJECTS,
 };
 
 enum kw_param_use {
@@ -52,20 +59,21 @@ struct kw_rpc_param {
 	 * Its forms on rpc.py's command line, separated by blanks: "#1" is the first positional,
 	 * "-b" a short flag, "--size" a long flag in place of the one that follows from the name,
 	 * "!-o" or "!--no-x" a flag that sends false, "mib" a size given in MiB and sent in blocks,
-	 * "nqn" a name for which `discovery` may stand, and "wire" no form at all.
+	 * "nqn" a name for which `discovery` may stand, "named" objects written as
+	 * "key:1 other:a,key:2", and "wire" no form at all.
 	 */
 	const char *cli;
 	const char *help;
 	bool required;
 	const char *fallback; /* The default, as JSON text. Without one: false, 0 or NULL. */
-	/* Bounds on a number or on a string's length. 0 sets none. An INT's `min` may be negative.
-	 */
+	/* Bounds on a number or a string's length. 0 sets none. An INT's `min` may be negative. */
 	uint64_t min;
 	uint64_t max;
-	const char
-		*choices; /* Separated by blanks. Any case matches, and is given this spelling. */
+	/* Separated by blanks. Any case matches, and is given this spelling. */
+	const char *choices;
 	const struct kw_rpc_param *members;
 	enum kw_param_use use;
+	bool is_secret; /* No error quotes it, or any part of it. */
 };
 
 /* clang-format off */
@@ -114,8 +122,8 @@ struct kw_rpc_method {
 	const struct kw_rpc_param *params;
 	enum kw_rpc_state state;
 	enum kw_rpc_output output;
-	int bad_params_code; /* For parameters that cannot be decoded; 0 is KW_RPC_INVALID_PARAMS.
-			      */
+	bool is_read_only;   /* It changes nothing that is saved, so it runs on a full disk too. */
+	int bad_params_code; /* If parameters cannot be decoded; 0 is KW_RPC_INVALID_PARAMS. */
 	/*
 	 * Runs with the control lock. Returns a new reference, or NULL with `err` set and nothing
 	 * changed. A message gets the text that clients match on ("Invalid parameters", or the
@@ -128,6 +136,14 @@ struct kw_rpc_method {
 #define kw_rpc_fail(err, code, ...) (kw_error_set(err, code, __VA_ARGS__), (json_t *)NULL)
 
 void kw_rpc_register(const struct kw_rpc_method *methods, size_t count);
+/* How many more can be registered. */
+size_t kw_rpc_room(void);
+const struct kw_rpc_method *kw_args_method(const struct kw_args *args);
+/* Asked for a method that does not exist. It registers it, does nothing, or says why it cannot. */
+void kw_rpc_set_supplier(int (*supply)(const char *name, struct kw_error *err));
+/* With the control lock: clients' calls go through `call`, in place of kw_rpc_call_locked(). */
+void kw_rpc_set_client_caller(json_t *(*call)(const struct kw_rpc_method *method, json_t *params,
+					      struct kw_error *err));
 
 #define KW_RPC_REGISTER(methods)                                          \
 	__attribute__((constructor)) static void register_##methods(void) \
@@ -144,12 +160,29 @@ void kw_rpc_begin_wait(void);
 void kw_rpc_end_wait(void);
 /* kw_control_wait() for handlers. It also gives up when the server stops. */
 bool kw_rpc_wait(bool (*done)(void *arg), void *arg, uint32_t timeout_ms);
+/* A handler that waits in another way must give up then too. */
+bool kw_rpc_is_stopping(void);
+
+/* For a handler that goes on in another protocol. */
+
+/* The socket on which the call came, or -1. */
+int kw_rpc_client_socket(void);
+/* No further request is read from it. It is closed some time after the handler returns. */
+void kw_rpc_take_connection(void);
+/*
+ * Waits for the other clients' calls to end. Until kw_rpc_admit_others(), new clients then wait to
+ * be accepted, and calls of the present ones are refused.
+ */
+int kw_rpc_exclude_others(uint32_t timeout_ms, struct kw_error *err);
+void kw_rpc_admit_others(void);
 
 /* Calls a method as a client would. Takes the control lock itself, and borrows `params`. */
 json_t *kw_rpc_call(const char *name, json_t *params, struct kw_error *err);
 
 /* By name or alias; NULL if there is no such method. */
 const struct kw_rpc_method *kw_rpc_find(const char *name);
+/* The same, with the control lock, but it asks the supplier too and explains a failure. */
+const struct kw_rpc_method *kw_rpc_obtain(const char *name, struct kw_error *err);
 /* Checks a call's parameters against the method's description, without running it. */
 int kw_rpc_check(const struct kw_rpc_method *method, json_t *params, struct kw_error *err);
 /* kw_rpc_call() for a caller that holds the control lock already. */

@@ -1,4 +1,6 @@
 /* The Unix socket: owning it, accepting clients, and stopping their threads. */
+#include "handover/handover.h"
+#include "net/net.h"
 #include "reactor/reactor.h"
 #include "rpc/internal.h"
 
@@ -19,6 +21,9 @@
 #define OWNER_ONLY 0600
 #define STOP_TIMEOUT_MS 2000
 #define ACCEPT_RETRY_MS 100
+#define PAUSE_CHECK_MS 10
+#define KEPT_SOCKET "the RPC socket"
+#define KEPT_LOCK "the lock on the RPC socket"
 
 static struct {
 	struct sockaddr_un address;
@@ -28,6 +33,7 @@ static struct {
 	int stop_fd; /* Readable while stopping. */
 	bool bound;
 	atomic_bool stopping;
+	atomic_bool paused;
 	atomic_uint threads;
 } server = {.lock_fd = -1, .listen_fd = -1, .stop_fd = -1};
 
@@ -50,14 +56,11 @@ int kw_rpc_poll(int fd, short events)
 
 int kw_rpc_thread_start(void *(*run)(void *), void *arg)
 {
-	pthread_t thread;
 	int status = -EAGAIN;
 
 	if (++server.threads <= KW_RPC_MAX_THREADS)
-		status = kw_thread_start(&thread, "kw_rpc", KW_UNPINNED, run, arg);
-	if (status == 0)
-		pthread_detach(thread);
-	else
+		status = kw_thread_spawn("kw_rpc", run, arg);
+	if (status != 0)
 		server.threads--;
 	return status;
 }
@@ -87,10 +90,20 @@ static void turn_away(int fd, int status)
 	close(fd);
 }
 
+void kw_rpc_pause_accepting(bool paused)
+{
+	server.paused = paused;
+}
+
 static void *accept_clients(void *arg)
 {
 	while (kw_rpc_poll(server.listen_fd, POLLIN)) {
-		int fd = accept4(server.listen_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+		if (server.paused) {
+			poll(NULL, 0, PAUSE_CHECK_MS);
+			continue;
+		}
+
+		int fd = kw_accept(server.listen_fd, NULL, NULL);
 		int status = -EUSERS;
 
 		if (fd < 0) {
@@ -98,7 +111,9 @@ static void *accept_clients(void *arg)
 			poll(NULL, 0, ACCEPT_RETRY_MS);
 			continue;
 		}
-		if (kw_rpc_connection_count() < KW_RPC_MAX_CONNECTIONS)
+		if (!kw_descriptors_are_left(KW_FOR_OPERATOR))
+			status = -EMFILE;
+		else if (kw_rpc_connection_count() < KW_RPC_MAX_CONNECTIONS)
 			status = kw_rpc_connection_start(fd);
 		if (status != 0)
 			turn_away(fd, status);
@@ -175,7 +190,7 @@ static int open_socket(struct kw_error *err)
 static void close_once(int *fd)
 {
 	if (*fd >= 0)
-		close(*fd);
+		kw_handover_close(*fd);
 	*fd = -1;
 }
 
@@ -187,6 +202,27 @@ static void remove_files(void)
 		unlink(server.lock_path);
 	server.bound = false;
 	close_once(&server.lock_fd);
+}
+
+static int inherit_socket(struct kw_error *err)
+{
+	server.lock_fd = kw_handover_claim(KEPT_LOCK);
+	server.listen_fd = kw_handover_claim(KEPT_SOCKET);
+	if (server.lock_fd < 0 || server.listen_fd < 0)
+		return kw_fail(err, -EPROTO, "the running target did not hand it over");
+	server.stop_fd = eventfd(0, EFD_CLOEXEC);
+	if (server.stop_fd < 0)
+		return fail_with_errno(err, "listen on", server.address.sun_path);
+	server.bound = true;
+	return 0;
+}
+
+static int keep_socket(struct kw_error *err)
+{
+	if (kw_handover_keep(server.lock_fd, KEPT_LOCK) < 0 ||
+	    kw_handover_keep(server.listen_fd, KEPT_SOCKET) < 0)
+		return kw_fail(err, -ENOMEM, "no memory for it");
+	return 0;
 }
 
 static int take_socket(const char *address, struct kw_error *err)
@@ -205,7 +241,9 @@ static int take_socket(const char *address, struct kw_error *err)
 	server.address.sun_family = AF_UNIX;
 	snprintf(server.address.sun_path, sizeof(server.address.sun_path), "%s", address);
 	snprintf(server.lock_path, sizeof(server.lock_path), "%s.lock", address);
-	if (take_lock(err) == 0 && open_socket(err) == 0)
+	if (kw_handover_is_inheriting())
+		return inherit_socket(err) == 0 ? keep_socket(err) : -1;
+	if (take_lock(err) == 0 && open_socket(err) == 0 && keep_socket(err) == 0)
 		return 0;
 	remove_files();
 	close_once(&server.listen_fd);
@@ -223,6 +261,8 @@ int kw_rpc_listen(const char *address, struct kw_error *err)
 
 int kw_rpc_serve(struct kw_error *err)
 {
+	kw_descriptors_keep_spare();
+
 	int status = kw_rpc_thread_start(accept_clients, NULL);
 
 	if (status != 0)

@@ -39,6 +39,7 @@ static const struct {
 	{KW_STATUS_MEDIA(NVME_SC_COMPARE_FAILED), "Compare Failure"},
 	{KW_STATUS_MEDIA(NVME_SC_ACCESS_DENIED), "Access Denied"},
 	{KW_STATUS_PATH(NVME_SC_ANA_INTERNAL_PATH_ERROR), "Internal Path Error"},
+	{KW_STATUS_PATH(NVME_SC_ANA_INACCESSIBLE), "Asymmetric Access Inaccessible"},
 	{KW_STATUS_PATH(NVME_SC_HOST_PATH_ERROR), "Host Pathing Error"},
 	{KW_STATUS_PATH(NVME_SC_CMD_ABORTED_BY_HOST), "Command Aborted by Host"},
 };

@@ -84,25 +84,6 @@ static uint32_t measure(struct kw_pdu_reader *reader, const struct kw_pdu_header
 	return header->length == size ? size : measure_data(reader, header, kind.traits, size);
 }
 
-static void consume(struct kw_pdu_input *input, size_t length)
-{
-	input->next += length;
-	input->length -= length;
-}
-
-/* True once the stash holds at least `size` bytes. */
-static bool stash_up_to(struct kw_pdu_reader *reader, struct kw_pdu_input *input, uint32_t size)
-{
-	if (reader->stashed < size && input->length > 0) {
-		size_t length = KW_MIN(size - reader->stashed, input->length);
-
-		memcpy(reader->stash + reader->stashed, input->next, length);
-		reader->stashed += length;
-		consume(input, length);
-	}
-	return reader->stashed >= size;
-}
-
 static uint32_t load_digest(const void *bytes)
 {
 	uint32_t digest;
@@ -144,18 +125,18 @@ static enum kw_read_event read_header(struct kw_pdu_reader *reader, struct kw_pd
 			return KW_READ_FAULT;
 		}
 		if (kw_likely(size <= input->length)) {
-			consume(input, size);
+			kw_pdu_consume(input, size);
 			return accept_header(reader, size);
 		}
 	}
-	if (!stash_up_to(reader, input, sizeof(struct kw_pdu_header)))
+	if (!kw_pdu_stash(reader->stash, &reader->stashed, input, sizeof(struct kw_pdu_header)))
 		return KW_READ_MORE;
 	reader->header = (const struct kw_pdu_header *)reader->stash;
 	reader->header_size = reader->stashed;
 	size = measure(reader, reader->header);
 	if (size == 0)
 		return KW_READ_FAULT;
-	if (!stash_up_to(reader, input, size))
+	if (!kw_pdu_stash(reader->stash, &reader->stashed, input, size))
 		return KW_READ_MORE;
 	reader->stashed = 0;
 	return accept_header(reader, size);
@@ -176,14 +157,14 @@ static enum kw_read_event read_payload(struct kw_pdu_reader *reader, struct kw_p
 		if (reader->destination.iov)
 			kw_iov_scatter(&reader->destination, input->next, length);
 		note_data(reader, input->next, length);
-		consume(input, length);
+		kw_pdu_consume(input, length);
 	}
 	if (reader->data_left > 0)
 		return KW_READ_MORE;
 	reader->data_intact = true;
 	if (reader->has_data_digest) {
 		reader->state = KW_READING_DIGEST;
-		if (!stash_up_to(reader, input, KW_PDU_DIGEST_SIZE))
+		if (!kw_pdu_stash(reader->stash, &reader->stashed, input, KW_PDU_DIGEST_SIZE))
 			return KW_READ_MORE;
 		reader->stashed = 0;
 		reader->data_intact = load_digest(reader->stash) == ~reader->crc;
@@ -211,7 +192,7 @@ const void *kw_pdu_read_in_place(struct kw_pdu_reader *reader, struct kw_pdu_inp
 	reader->data_intact = trailer == 0 || load_digest(data + length) == kw_crc32c(data, length);
 	reader->data_left = 0;
 	reader->state = KW_READING_HEADER;
-	consume(input, length + trailer);
+	kw_pdu_consume(input, length + trailer);
 	return data;
 }
 
@@ -228,4 +209,26 @@ void kw_pdu_window_filled(struct kw_pdu_reader *reader, size_t length)
 {
 	if (length > 0)
 		note_data(reader, kw_iov_take(&reader->destination, length).iov_base, length);
+}
+
+void kw_pdu_resume_payload(struct kw_pdu_reader *reader, uint32_t length, uint32_t received,
+			   const struct iovec *iov, size_t offset)
+{
+	reader->state = KW_READING_DATA;
+	reader->has_data_digest = reader->digests & KW_PDU_DATA_DIGEST;
+	reader->data_length = length;
+	reader->data_left = iov ? length : length - received;
+	reader->crc = KW_CRC32C_SEED;
+	kw_pdu_read_into(reader, iov, offset);
+	if (iov)
+		kw_pdu_window_filled(reader, received);
+}
+
+bool kw_pdu_resume_fragment(struct kw_pdu_reader *reader, const void *bytes, size_t length)
+{
+	struct kw_pdu_input input = {.next = bytes, .length = length};
+
+	if (reader->data_left > 0)
+		return length == 0;
+	return kw_pdu_read(reader, &input) == KW_READ_MORE;
 }

@@ -7,19 +7,8 @@
  */
 #pragma once
 
+#include "spec/pdu_input.h"
 #include "spec/tcp_pdu.h"
-
-enum kw_read_event {
-	KW_READ_MORE,	 /* The input is used up. */
-	KW_READ_HEADER,	 /* `header` and `data_length` describe a new PDU. */
-	KW_READ_PAYLOAD, /* Its data has arrived; `data_intact` has the digest's verdict. */
-	KW_READ_FAULT,	 /* See `fault`. The stream cannot be read on. */
-};
-
-struct kw_pdu_input {
-	const uint8_t *next;
-	size_t length;
-};
 
 /* Zero it, then set `from_host`; and `digests` once they are agreed. */
 struct kw_pdu_reader {
@@ -28,10 +17,10 @@ struct kw_pdu_reader {
 
 	/* Points into the input or the stash, so it lasts until the next read. */
 	const struct kw_pdu_header *header;
-	uint32_t header_size; /* How much of `header` can be read, after a fault too. */
-	uint32_t data_length; /* Up to the peer: check it before use. */
-	bool data_intact;
-	struct kw_pdu_fault fault;
+	uint32_t header_size;	   /* How much of `header` can be read, after a fault too. */
+	uint32_t data_length;	   /* Up to the peer: check it before use. */
+	bool data_intact;	   /* After KW_READ_PAYLOAD: the digest's verdict. */
+	struct kw_pdu_fault fault; /* After KW_READ_FAULT. */
 
 	enum {
 		KW_READING_HEADER,
@@ -68,3 +57,20 @@ const void *kw_pdu_read_in_place(struct kw_pdu_reader *reader, struct kw_pdu_inp
  */
 struct iovec kw_pdu_window(const struct kw_pdu_reader *reader);
 void kw_pdu_window_filled(struct kw_pdu_reader *reader, size_t length);
+
+/* Handing a stream to another process */
+
+/* What has arrived of a header, or of a data digest. */
+static inline struct iovec kw_pdu_fragment(const struct kw_pdu_reader *reader)
+{
+	return (struct iovec){(void *)reader->stash, reader->stashed};
+}
+
+/*
+ * Puts a new reader amid a payload of `length` bytes, of which `received` lie at that `offset` of
+ * `iov`. With NULL the payload is being dropped, and the verdict on its digest means nothing.
+ */
+void kw_pdu_resume_payload(struct kw_pdu_reader *reader, uint32_t length, uint32_t received,
+			   const struct iovec *iov, size_t offset);
+/* Then, or in place of that: takes a kw_pdu_fragment(). False if it cannot have been one. */
+bool kw_pdu_resume_fragment(struct kw_pdu_reader *reader, const void *bytes, size_t length);

@@ -10,33 +10,10 @@
 #define DATED_PREFIX_LENGTH (sizeof("nqn.2016-06.") - 1)
 #define UUID_PREFIX "nqn.2014-08.org.nvmexpress:uuid:"
 
-/* The length of the well-formed character at `text`, or 0. */
-static size_t utf8_length(const unsigned char *text)
-{
-	static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-
-	if (text[0] < 0x80)
-		return 1;
-	size_t length = __builtin_clz(~((uint32_t)text[0] << 24));
-
-	if (length < 2 || length > 4)
-		return 0;
-	uint32_t point = text[0] & 0x7fU >> length;
-
-	for (size_t i = 1; i < length; i++) {
-		if ((text[i] & 0xc0) != 0x80)
-			return 0;
-		point = point << 6 | (text[i] & 0x3f);
-	}
-	bool surrogate = point >= 0xd800 && point <= 0xdfff;
-
-	return point < smallest[length] || point > 0x10ffff || surrogate ? 0 : length;
-}
-
 static bool is_printable_utf8(const char *text)
 {
 	for (const unsigned char *next = (const unsigned char *)text; *next;) {
-		size_t length = utf8_length(next);
+		size_t length = kw_utf8_length(next);
 
 		if (length == 0 || *next < ' ' || *next == 0x7f)
 			return false;

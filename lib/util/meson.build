@@ -1,2 +1,17 @@
-lib_sources += files('crc32c.c', 'error.c', 'iov.c', 'lines.c', 'log.c')
+lib_sources += files(
+  'cache_lines.c',
+  'crc32c.c',
+  'crypto.c',
+  'error.c',
+  'first_line.c',
+  'iov.c',
+  'json.c',
+  'log.c',
+  'log_crash.c',
+  'log_flags.c',
+  'log_limit.c',
+  'log_queue.c',
+  'text.c',
+  'utf8.c',
+)
 lib_deps += dependency('libisal')

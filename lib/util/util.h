@@ -1,12 +1,14 @@
-/* Errors, logging, checksums and scatter lists: what every other folder needs. */
+/* For every other folder: arithmetic, counters, errors, the log, checksums, scatter lists. */
 #pragma once
 
 #include <bsd/sys/queue.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/uio.h>
+#include <time.h>
 
 #define KW_KIB 1024U
 #define KW_MIB (1024U * KW_KIB)
@@ -32,6 +34,12 @@ static inline bool kw_is_power_of_two(uint64_t value)
 	return value != 0 && (value & (value - 1)) == 0;
 }
 
+/* `length` is not 0. */
+static inline bool kw_is_all_zeros(const uint8_t *bytes, size_t length)
+{
+	return bytes[0] == 0 && __builtin_memcmp(bytes, bytes + 1, length - 1) == 0;
+}
+
 /*
  * Zeroed memory that shares no cache line with any other, for what a reactor writes during I/O.
  * Release it with free().
@@ -55,6 +63,26 @@ static inline void kw_counter_add(kw_counter *counter, uint64_t amount)
 {
 	kw_counter_set(counter, kw_counter_get(counter) + amount);
 }
+
+/* For the C library's timed waits. */
+static inline struct timespec kw_deadline_after(clockid_t clock, uint32_t delay_ms)
+{
+	struct timespec deadline;
+
+	clock_gettime(clock, &deadline);
+	deadline.tv_nsec += delay_ms % 1000 * 1000000L;
+	deadline.tv_sec += delay_ms / 1000 + deadline.tv_nsec / 1000000000L;
+	deadline.tv_nsec %= 1000000000L;
+	return deadline;
+}
+
+/* The bytes of the first character; 0 if it is not UTF-8. */
+size_t kw_utf8_length(const unsigned char *text);
+/* The same, and 0 for a control character. */
+size_t kw_printable_length(const char *text);
+
+/* Without its newline. False if the file cannot be read, or that line is empty. */
+bool kw_read_first_line(const char *path, char *line, int size);
 
 /* Errors */
 
@@ -104,12 +132,28 @@ struct kw_log_flag {
 
 /* Writes one line. Control characters are escaped, so a peer's text cannot forge another. */
 void kw_log(enum kw_log_level level, const char *format, ...) KW_PRINTF(2);
+/* For a wrapper: the line counts against the rate limit of `caller`, a return address. */
+__attribute__((format(printf, 3, 0))) void kw_log_for(const void *caller, enum kw_log_level level,
+						      const char *format, va_list values);
 
 #define kw_debug(flag, ...)                                                                   \
 	do {                                                                                  \
 		if (kw_unlikely(atomic_load_explicit(&(flag).enabled, memory_order_relaxed))) \
 			kw_log(KW_LOG_DEBUG, __VA_ARGS__);                                    \
 	} while (0)
+
+/* Starts a thread that is never joined. Returns 0 or -errno. */
+typedef int kw_log_spawn(const char *name, void *(*run)(void *), void *arg);
+
+/* For a daemon. From here on lines are rate-limited, and nobody waits for the log's reader. */
+int kw_log_start(kw_log_spawn *spawn);
+/* The calling thread only does what the operator asks, so none of its lines is left out. */
+void kw_log_exempt_thread(void);
+/* Before _exit(): writes what is still queued, for at most a second. exit() does that itself. */
+void kw_log_flush(void);
+/* For a signal handler that ends the process: gives the queues a moment to empty. */
+void kw_log_linger(void);
+uint64_t kw_log_omitted_lines(void);
 
 void kw_log_open_syslog(const char *program);
 void kw_log_set_level(enum kw_log_sink sink, enum kw_log_level level);
@@ -154,6 +198,18 @@ static inline struct iovec kw_iov_take(struct kw_iov_cursor *cursor, size_t limi
 	};
 	cursor->offset += piece.iov_len;
 	return piece;
+}
+
+/* Bytes that follow the last entry extend it. Needs room for one more; returns the new count. */
+static inline size_t kw_iov_append(struct iovec *iov, size_t count, const void *bytes,
+				   size_t length)
+{
+	if (count > 0 && (char *)iov[count - 1].iov_base + iov[count - 1].iov_len == bytes) {
+		iov[count - 1].iov_len += length;
+		return count;
+	}
+	iov[count] = (struct iovec){(void *)bytes, length};
+	return count + 1;
 }
 
 void kw_iov_scatter(struct kw_iov_cursor *to, const void *from, size_t length);

@@ -1,7 +1,6 @@
 """rpc.py's own options, and its ways of taking commands: one, a script, a batch or a coprocess."""
 
 import argparse
-import contextlib
 import importlib
 import json
 import shlex
@@ -10,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import config, methods
+from . import config, config_file, methods
 from .client import (
-    DEFAULT_ADDRESS,
+    ADDRESS_RULE,
     DEFAULT_PORT,
     DEFAULT_TIMEOUT_S,
     Client,
@@ -22,13 +21,15 @@ from .client import (
     Json,
     RpcError,
 )
+from .methods import PROGRAM
 
 EXIT_FAILURE = 1
 EXIT_USAGE = 2
 
 
 class UsageError(CommandError):
-    pass
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{PROGRAM}: error: {message}")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
         summaries = {method["name"]: method.get("help", "") for method in methods.described()}
         rows = sorted((summaries | config.COMMANDS).items())
         listing = "".join(f"  {name:<34} {summary}\n" for name, summary in rows)
+        listing += "\nThe methods of a target's plugins work too; rpc_get_methods lists them.\n"
         return f"{super().format_help()}\nmethods (METHOD -h tells more):\n{listing}"
 
 
@@ -45,14 +47,14 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        "rpc.py",
-        usage="rpc.py [options] METHOD [its arguments]\n       rpc.py [options] < SCRIPT",
+        PROGRAM,
+        usage="%(prog)s [options] METHOD [its arguments]\n       %(prog)s [options] < SCRIPT",
         description="Configures a running nvmf_tgt.",
     )
     add = parser.add_argument
-    add("-s", dest="address", default=DEFAULT_ADDRESS, help="socket or IP address (%(default)s)")
+    add("-s", dest="address", help=f"socket or IP address ({ADDRESS_RULE})")
     add("-p", dest="port", type=int, default=DEFAULT_PORT, help="TCP port (%(default)s)")
     add("-t", dest="timeout", type=seconds, default=DEFAULT_TIMEOUT_S, help="seconds (%(default)s)")
     add("-r", dest="retries", type=int, default=0, help="further tries to connect, 0.2 s apart")
@@ -67,26 +69,37 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def command_parsers() -> dict[str, argparse.ArgumentParser]:
+    """Every command that is known without a target, for the manual and for completion."""
+    parsers = {method["name"]: methods.make_parser(method) for method in methods.described()}
+    return dict(sorted((parsers | {n: config.make_parser(n) for n in config.COMMANDS}).items()))
+
+
 def _make_client(options: argparse.Namespace) -> Client:
     if options.dry_run:
         return DryRunClient()
     trace = options.verbose in ("DEBUG", "INFO")
-    return Client(options.address, options.port, options.timeout, options.retries, trace)
+    return Client(
+        options.address,
+        port=options.port,
+        timeout_s=options.timeout,
+        retries=options.retries,
+        trace=trace,
+    )
 
 
 def _describe(client: Client, name: str) -> Json:
-    method = methods.find(name)
-    # A newer target, or one with plugins, has methods that we were not generated from.
-    if not method and not isinstance(client, DryRunClient):
-        with contextlib.suppress(CommandError):
-            (method,) = client.call("rpc_describe_methods", {"name": name})
-    if not method:
+    method = methods.find(name) or (
+        "" if isinstance(client, DryRunClient) else methods.ask_target(client, name)
+    )
+    if isinstance(method, str):
         import difflib  # Here, because every start would pay for it.
 
         known = [*(method["name"] for method in methods.described()), *config.COMMANDS]
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-        remedy = f"did you mean {close[0]}?" if close else "rpc.py -h lists them"
-        raise UsageError(f"rpc.py: error: there is no method {name!r}; {remedy}")
+        remedy = f"did you mean {close[0]}?" if close else f"{PROGRAM} -h lists them"
+        message = f"there is no method {name!r}; {remedy}"
+        raise UsageError(message + (f"\nThe target says: {method}" if method else ""))
     if name != method["name"]:
         print(f"{name} is deprecated, use {method['name']} instead.", file=sys.stderr)
     return method
@@ -103,13 +116,13 @@ def _print_result(result: Any, output: str) -> None:
 
 def _run_plugin(client: Client, modules: list[str], words: list[str]) -> bool:
     """False if no plugin has the command."""
-    parser = argparse.ArgumentParser("rpc.py")
+    parser = argparse.ArgumentParser(PROGRAM)
     commands = parser.add_subparsers()
     for module in modules:
         try:
             initialize = importlib.import_module(module).spdk_rpc_plugin_initialize
         except (ImportError, AttributeError) as error:
-            raise UsageError(f"rpc.py: error: --plugin {module}: {error}") from None
+            raise UsageError(f"--plugin {module}: {error}") from None
         initialize(commands)
     if words[0] not in commands.choices:
         return False
@@ -124,7 +137,7 @@ def _run_command(client: Client, options: argparse.Namespace) -> None:
         return
     if name in config.COMMANDS:
         if options.dry_run and name.startswith("load"):
-            raise UsageError(f"rpc.py: error: {name} has to ask the target; leave out --dry-run")
+            raise UsageError(f"{name} has to ask the target; leave out --dry-run")
         config.run(client, name, config.make_parser(name).parse_args(map(methods.hyphenate, words)))
         return
     method = _describe(client, name)
@@ -147,15 +160,15 @@ def _script_lines() -> Iterator[str]:
 def _parse_line(line: str, options: argparse.Namespace) -> argparse.Namespace:
     """A line's own options override those of the command line."""
     # Pasted from a document, it would become part of a name.
-    if any(config.CURLY_QUOTE.match(word) for word in line.replace("=", " ").split()):
-        raise UsageError(f'rpc.py: error: curly quote; use a straight one ("): {line}')
+    if any(config_file.CURLY_QUOTE.match(word) for word in line.replace("=", " ").split()):
+        raise UsageError(f'curly quote; use a straight one ("): {line}')
     try:
         words = shlex.split(line)
     except ValueError as error:
-        raise UsageError(f"rpc.py: error: {error}: {line}") from None
-    parsed = _make_parser().parse_args(words, argparse.Namespace(**vars(options)))
+        raise UsageError(f"{error}: {line}") from None
+    parsed = make_parser().parse_args(words, argparse.Namespace(**vars(options)))
     if not parsed.command:
-        raise UsageError(f"rpc.py: error: this line names no method: {line}")
+        raise UsageError(f"this line names no method: {line}")
     return parsed
 
 
@@ -177,7 +190,7 @@ def _parse_shared_line(line: str, options: argparse.Namespace) -> argparse.Names
     if any(
         getattr(parsed, name) != getattr(options, name) for name in ("address", "port", "dry_run")
     ):
-        raise UsageError(f"rpc.py: error: give -s, -p and --dry-run to rpc.py itself: {line}")
+        raise UsageError(f"give -s, -p and --dry-run to {PROGRAM} itself: {line}")
     return parsed
 
 
@@ -186,10 +199,10 @@ def _run_batch(client: Client, options: argparse.Namespace) -> int:
     for line in _script_lines():
         name, *words = _parse_shared_line(line, options).command
         if name in config.COMMANDS:
-            raise UsageError(f"rpc.py: error: {name} cannot be part of a batch; leave out -b")
+            raise UsageError(f"{name} cannot be part of a batch; leave out -b")
         method = _describe(client, name)
         calls.append((method["name"], methods.parse(method, words)))
-    results = client.call_batch(calls) if calls else []
+    results = client.call_batch(calls)
     for result in results:
         print(result if isinstance(result, RpcError) else json.dumps(result, indent=2))
     return EXIT_FAILURE if any(isinstance(result, RpcError) for result in results) else 0
@@ -232,7 +245,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 def main(argv: list[str]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    parser = _make_parser()
+    parser = make_parser()
     try:
         status = _run(parser, parser.parse_args(argv))
         sys.stdout.flush()

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import os
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 Json = dict[str, Any]
 
 DEFAULT_ADDRESS = "/var/tmp/spdk.sock"
+SERVICE_ADDRESS = "/run/keelway/rpc.sock"
+ADDRESS_RULE = f"$KEELWAY_SOCKET, else {DEFAULT_ADDRESS} if it exists, else {SERVICE_ADDRESS}"
 DEFAULT_PORT = 5260
 DEFAULT_TIMEOUT_S = 60.0
 RETRY_PAUSE_S = 0.2
@@ -24,6 +27,10 @@ class ClosedError(CommandError):
     """The target ended the connection before it replied."""
 
 
+class ConnectError(CommandError):
+    """The target was not reached, so nothing was sent. The cause is the system's error."""
+
+
 class RpcError(CommandError):
     """The target's refusal. Other programs parse its text, which is laid out as SPDK's is."""
 
@@ -35,6 +42,22 @@ class RpcError(CommandError):
         )
         self.code: int = error["code"]
         self.message: str = error["message"]
+        self._origin = (request, error)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Json, Json]]:
+        """So that it can be raised in a pool of processes."""
+        return type(self), self._origin
+
+
+def default_address() -> str:
+    if chosen := os.environ.get("KEELWAY_SOCKET"):
+        return chosen
+    try:
+        is_ours = os.lstat(DEFAULT_ADDRESS).st_uid == os.geteuid()
+    except OSError:
+        return SERVICE_ADDRESS
+    # Anyone can make it, and would then get the calls and secrets that are meant for the service.
+    return DEFAULT_ADDRESS if is_ours or not os.path.exists(SERVICE_ADDRESS) else SERVICE_ADDRESS
 
 
 def _family(address: str) -> socket.AddressFamily:
@@ -45,12 +68,21 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_UNIX
 
 
+def _is_closed(connection: socket.socket) -> bool:
+    connection.setblocking(False)
+    try:
+        return not connection.recv(1, socket.MSG_PEEK)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+
+
 class Client:
-    """One connection, made at the first call. An IP address selects TCP."""
+    """One connection, made at the first call. An IP address selects TCP, and None the default."""
 
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | None = None,
+        *,
         port: int = DEFAULT_PORT,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         retries: int = 0,
@@ -78,6 +110,11 @@ class Client:
             method, {name: value for name, value in params.items() if value is not None}
         )
 
+    @property
+    def address(self) -> str:
+        # Chosen afresh for each attempt, as a target that is starting has no socket yet.
+        return default_address() if self._address is None else self._address
+
     def close(self) -> None:
         if self._socket:
             self._socket.close()
@@ -90,10 +127,10 @@ class Client:
             raise RpcError(request, reply["error"])
         return reply["result"]
 
-    def call_batch(self, calls: list[tuple[str, Json]]) -> list[Any]:
+    def call_batch(self, calls: Iterable[tuple[str, Json | None]]) -> list[Any]:
         """Returns each call's result or RpcError, in the order of the calls."""
         requests = [self._request(method, params) for method, params in calls]
-        replies = self._exchange(requests)
+        replies = self._exchange(requests) if requests else []
         if isinstance(replies, dict):
             raise CommandError(f"The batch was refused: {replies['error']['message']}")
         by_id = {reply["id"]: reply for reply in replies}
@@ -109,10 +146,11 @@ class Client:
         return request | {"params": params} if params else request
 
     def _connect(self) -> socket.socket:
-        family = _family(self._address)
-        peer = self._address if family == socket.AF_UNIX else (self._address, self._port)
         retries = self._retries
         while True:
+            address = self.address
+            family = _family(address)
+            peer = address if family == socket.AF_UNIX else (address, self._port)
             connection = socket.socket(family)
             try:
                 connection.settimeout(self._timeout_s)
@@ -121,16 +159,29 @@ class Client:
             except (OSError, OverflowError) as error:
                 connection.close()
                 if retries <= 0:
-                    remedy = (
-                        "Run this as the target's user."
-                        if isinstance(error, PermissionError)
-                        else "Is nvmf_tgt running, and does -s name its socket?"
-                    )
-                    raise CommandError(f"Cannot connect to {peer}: {error}. {remedy}") from None
+                    remedy = self._remedy(address, error)
+                    raise ConnectError(f"Cannot connect to {peer}: {error}. {remedy}") from error
             retries -= 1
             time.sleep(RETRY_PAUSE_S)
 
+    def _remedy(self, address: str, error: Exception) -> str:
+        if isinstance(error, PermissionError):
+            return "Run this as the target's user, or with sudo."
+        if self._address is not None:
+            return "Is nvmf_tgt running, and does -s name its socket?"
+        if os.environ.get("KEELWAY_SOCKET"):
+            return "Is nvmf_tgt running, and does $KEELWAY_SOCKET name its socket?"
+        if address == DEFAULT_ADDRESS and os.path.exists(os.path.dirname(SERVICE_ADDRESS)):
+            return f"If its target has ended, remove it, or give -s {SERVICE_ADDRESS}."
+        return (
+            f"No target answers at {DEFAULT_ADDRESS} either. " * (address != DEFAULT_ADDRESS)
+            + "Start one with `systemctl start keelway` or `nvmf_tgt`, or name its socket with -s."
+        )
+
     def _exchange(self, message: Json | list[Json]) -> Any:
+        # After an upgrade or a restart. Nothing has been sent, so no call can run twice.
+        if self._socket and _is_closed(self._socket):
+            self.close()
         self._socket = self._socket or self._connect()
         self._show("request", message)
         try:
@@ -150,7 +201,11 @@ class Client:
             raise ClosedError("Connection closed by the target before it replied.") from None
         except ValueError as error:
             self.close()
-            raise CommandError(f"{self._address} does not answer in JSON-RPC: {error}") from None
+            raise CommandError(f"{self.address} does not answer in JSON-RPC: {error}") from None
+        except BaseException:
+            # The reply may yet come, and must not be taken for the next call's.
+            self.close()
+            raise
         self._show("response", reply)
         return reply
 
@@ -175,7 +230,7 @@ class DryRunClient(Client):
     def call(self, method: str, params: Json | None = None) -> None:
         print("Request:\n" + json.dumps({"method": method, "params": params or {}}, indent=2))
 
-    def call_batch(self, calls: list[tuple[str, Json]]) -> list[Any]:
+    def call_batch(self, calls: Iterable[tuple[str, Json | None]]) -> list[Any]:
         for method, params in calls:
             self.call(method, params)
         return []

@@ -2,11 +2,9 @@
 
 import argparse
 import json
-import re
-import sys
-from collections.abc import Iterator
-from typing import Any
+from itertools import takewhile
 
+from . import config_file, methods
 from .client import Client, CommandError, Json, RpcError
 
 COMMANDS = {
@@ -16,12 +14,9 @@ COMMANDS = {
     "load_subsystem_config": "Apply the saved configuration of one subsystem",
 }
 
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|((?://|#)[^\n]*|/\*.*?\*/)', re.DOTALL)
-CURLY_QUOTE = re.compile("[\u2018\u2019\u201c\u201d\u201e]")
-
 
 def make_parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"rpc.py {command}", description=COMMANDS[command])
+    parser = argparse.ArgumentParser(f"{methods.PROGRAM} {command}", description=COMMANDS[command])
     add = parser.add_argument
     if command.startswith("load"):
         add("-j", "--json-conf", help="A path, or the JSON itself (default: standard input)")
@@ -39,7 +34,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
 def run(client: Client, command: str, args: argparse.Namespace) -> None:
     if command.startswith("load"):
         whole = command == "load_config"
-        _load(client, _calls(_read(args.json_conf), whole), start_framework=whole)
+        _load(client, config_file.read_calls(args.json_conf, whole), start_framework=whole)
         return
     if command == "save_config":
         names = _subsystem_names(client, args.subsystems)
@@ -67,115 +62,24 @@ def _subsystem_names(client: Client, selection: str | None) -> list[str]:
     return [name for name in needs if name in wanted]
 
 
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    members: Json = {}
-    for name, value in pairs:
-        if name in members:
-            raise ValueError(f"{name!r} is given twice in one object; keep one")
-        members[name] = value
-    return members
-
-
-def _blank_comment(match: re.Match[str]) -> str:
-    """Keeps every position, so that errors point into the file as it is."""
-    return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
-
-
-def _explain(error: json.JSONDecodeError) -> json.JSONDecodeError:
-    """Python says what it expected. This finds the usual mistakes behind that."""
-    text, at = error.doc, error.pos
-    before = text[:at].rstrip()
-    # A curly quote that was meant to close a string only trips the parser further along the line.
-    curly = CURLY_QUOTE.search(text, text.rfind("\n", 0, at) + 1, at + 1)
-    if not text.strip():
-        cause = "it is empty, or all comments"
-    elif re.match(r"(\s|;.*\n)*\[ *[A-Za-z]", text):
-        cause = "this is the INI format; give it to nvmf_tgt -c"
-    elif curly:
-        cause, at = 'this is a curly quote; use a straight one (")', curly.start()
-    elif not text[at:].strip():
-        cause = "it ends too early; a closing brace or bracket may be missing"
-    elif text[at] in "}]" and before.endswith(","):
-        cause, at = "trailing comma; remove it", len(before) - 1
-    elif text[at] in "}]" and error.msg.startswith("Expecting ','"):
-        cause = f"unexpected '{text[at]}'; a closing brace or bracket is missing before here"
-    elif text[at] in "{[" and error.msg.startswith("Expecting property"):
-        cause = f"unexpected '{text[at]}'; a closing brace is missing before here"
-    else:
-        cause = error.msg.removesuffix(" at")
-    return json.JSONDecodeError(cause, text, at)
-
-
-def _decode(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending."""
-    return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-
-
-def _read(source: str | None) -> Any:
-    name = "The configuration"
-    try:
-        if source in (None, "-"):
-            text = _decode(sys.stdin.buffer.read())
-        elif source.lstrip().startswith("{"):
-            text = source
-        else:
-            name = source
-            with open(source, "rb") as file:
-                text = _decode(file.read())
-        text = _STRING_OR_COMMENT.sub(_blank_comment, text)
-        return json.loads(text, object_pairs_hook=_refuse_repeats)
-    except json.JSONDecodeError as error:
-        found = _explain(error)
-        place = f"line {found.lineno}, column {found.colno}"
-        raise CommandError(f"{name}, {place}: {found.msg}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise CommandError(f"{name} cannot be read: {error}") from None
-
-
-def _flatten(entries: Any, where: str) -> Iterator[Json]:
-    if not isinstance(entries, list):
-        raise CommandError(f"{where} must be an array of calls.")
-    for index, entry in enumerate(entries):
-        if isinstance(entry, list):
-            yield from _flatten(entry, f"{where}[{index}]")
-        elif (
-            isinstance(entry, dict)
-            and isinstance(entry.get("method"), str)
-            and isinstance(entry.get("params"), dict | None)
-            and entry.keys() <= {"method", "params"}
-        ):
-            yield entry
-        else:
-            raise CommandError(f'{where}[{index}] must be {{"method": "...", "params": {{...}}}}.')
-
-
-def _calls(document: Any, whole: bool) -> list[Json]:
-    subsystems: object = [document]
-    if whole:
-        subsystems = document.get("subsystems") if isinstance(document, dict) else None
-    if not isinstance(subsystems, list):
-        raise CommandError('The configuration must be an object with the array "subsystems".')
-    calls: list[Json] = []
-    for index, subsystem in enumerate(subsystems):
-        where = f"subsystems[{index}]" if whole else "The subsystem"
-        if not isinstance(subsystem, dict) or "config" not in subsystem:
-            raise CommandError(f'{where} must be an object with "subsystem" and "config".')
-        if subsystem["config"] is not None:
-            calls += _flatten(subsystem["config"], f"{where}.config")
-    return calls
-
-
 def _methods(client: Client, current: bool) -> set[str]:
     return set(client.call("rpc_get_methods", {"current": current, "include_aliases": True}) or ())
 
 
 def _check(client: Client, calls: list[Json]) -> None:
-    """Finds what can be found before anything is changed."""
+    """Finds what can be found before anything is changed, and prepares the calls for Keelway."""
     known = _methods(client, current=False)
-    if unknown := sorted({call["method"] for call in calls} - known):
-        raise CommandError(f"Unknown method(s): {', '.join(unknown)}. Nothing was loaded.")
+    # Asked for a method of the rbd plugin, the target loads that.
+    unlisted = sorted({call["method"] for call in calls} - known)
+    answers = {name: methods.ask_target(client, name) for name in unlisted}
+    if unknown := {name: why for name, why in answers.items() if isinstance(why, str)}:
+        reason = next(iter(unknown.values()))
+        raise CommandError(
+            f"Unknown method(s): {', '.join(unknown)}. Nothing was loaded. {reason}".rstrip()
+        )
     if "rpc_check_call" not in known:
         return
+    _mark_paths(calls)
     for number, call in enumerate(calls, 1):
         try:
             client.call("rpc_check_call", call)
@@ -183,6 +87,34 @@ def _check(client: Client, calls: list[Json]) -> None:
             raise CommandError(
                 f"Call {number}, {call['method']}: {error.message}. Nothing was loaded."
             ) from None
+    _open_portals_last(calls)
+
+
+def _attached_name(call: Json) -> object:
+    attaches = call["method"] in ("bdev_nvme_attach_controller", "construct_nvme_bdev")
+    return (call.get("params") or {}).get("name") if attaches else None
+
+
+def _mark_paths(calls: list[Json]) -> None:
+    """So that a path that is down holds nothing up. nvmf_tgt -c follows the same rule."""
+    names = [_attached_name(call) for call in calls]
+    for index, name in enumerate(names):
+        if name is None:
+            continue
+        if name in takewhile(bool, names[index + 1 :]):
+            calls[index]["params"].setdefault("wait_for", "none")
+        elif name in names[:index]:
+            calls[index]["params"].setdefault("wait_for", "any")
+
+
+def _open_portals_last(calls: list[Json]) -> None:
+    """An initiator may not retry a login that came before its target. nvmf_tgt -c does the same."""
+    for call in list(calls):
+        creates = call["method"] in ("iscsi_create_portal_group", "add_portal_group")
+        if creates and not call["params"].get("wait"):
+            call["params"]["wait"] = True
+            tag = call["params"]["tag"]
+            calls.append({"method": "iscsi_start_portal_group", "params": {"tag": tag}})
 
 
 def _load(client: Client, calls: list[Json], start_framework: bool) -> None:

@@ -4,12 +4,15 @@ import argparse
 import functools
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .client import Json
+from .client import Client, CommandError, Json, RpcError
 
 DESCRIPTIONS = os.path.join(os.path.dirname(__file__), "methods.json")
+# Help and errors name the command that the user has.
+PROGRAM = "keelway-rpc" if os.path.basename(sys.argv[0]) == "keelway-rpc" else "rpc.py"
 DISCOVERY_NQN = "nqn.2014-08.org.nvmexpress.discovery"
 MIB = 1 << 20
 
@@ -31,10 +34,25 @@ def find(name: str) -> Json | None:
     return None
 
 
+def ask_target(client: Client, name: str) -> Json | str:
+    """For a plugin's method or a newer target's. Text is the target's reason for lacking it."""
+    try:
+        method: Json = client.call("rpc_describe_methods", {"name": name})[0]
+    except RpcError as error:
+        return error.message.partition("Method not found: ")[2]
+    except CommandError:
+        return ""
+    return method
+
+
 def hyphenate(word: str) -> str:
     """Older releases spelt some long flags with underscores, so either spelling is taken."""
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _member_types(param: Json) -> dict[str, str]:
+    return {each["name"]: each["type"] for each in param["members"] if "use" not in each}
 
 
 class Field:
@@ -67,6 +85,11 @@ class Field:
             notes.append("rpc.py takes it in MiB")
         if "nqn" in self.forms:
             notes.append("rpc.py takes `discovery` for the discovery NQN")
+        if self.param["type"] == "objects":
+            names = list(_member_types(self.param))
+            named = " ".join(f"{name}:{name.upper()}" for name in names) + ",..."
+            form = named if "named" in self.forms else ":".join(names) + " ..."
+            notes.append(f"Each is `{{{', '.join(names)}}}`; rpc.py takes `{form}`")
         if choices := self.param.get("choices"):
             notes.append("One of " + ", ".join(choices))
         return ". ".join(filter(None, notes))
@@ -75,7 +98,7 @@ class Field:
 def fields(params: list[Json], parent: Field | None = None) -> Iterator[Field]:
     for param in params:
         field = Field(param, parent)
-        if "members" in param:
+        if "members" in param and param["type"] == "object":
             yield from fields(param["members"], field)
         else:
             yield field
@@ -83,6 +106,10 @@ def fields(params: list[Json], parent: Field | None = None) -> Iterator[Field]:
 
 def integer(text: str) -> int:
     return int(text, 16 if text.lower().startswith("0x") else 10)
+
+
+def integers(text: str) -> list[int]:
+    return [integer(word) for word in text.replace(",", " ").split()]
 
 
 def mebibytes(text: str) -> int:
@@ -93,12 +120,29 @@ def mebibytes(text: str) -> int:
     return int(size)
 
 
+def key_value(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
+
+
 def _converter(field: Field) -> Callable[[str], Any]:
     def words(text: str) -> list[str]:
         choices: list[str] = field.param.get("choices", [])
         if text == "all" and choices and text not in choices:
             return choices
         return text.replace(",", " ").split()
+
+    def objects(text: str) -> list[Json]:
+        types = _member_types(field.param)
+        if "named" in field.forms:
+            entries = [entry.split() for entry in text.split(",") if entry.strip()]
+            return [dict(word.split(":", 1) for word in entry) for entry in entries]
+        # From the right, as an IPv6 address has colons of its own.
+        rows = [zip(types, word.rsplit(":", len(types) - 1), strict=True) for word in text.split()]
+        return [
+            {name: value if types[name] == "string" else integer(value) for name, value in row}
+            for row in rows
+        ]
 
     if "mib" in field.forms:
         return mebibytes
@@ -108,7 +152,10 @@ def _converter(field: Field) -> Callable[[str], Any]:
         "uint": integer,
         "int": integer,
         "strings": words,
+        "uints": integers,
+        "string_map": key_value,
         "object": json.loads,
+        "objects": objects,
     }
     return by_type.get(field.param["type"], str)
 
@@ -145,18 +192,23 @@ def _add_field(parser: argparse.ArgumentParser, field: Field) -> None:
     text = text.replace("%", "%%")
     name = "size_mib" if "mib" in field.forms else field.path[-1]
     options: Json = {"type": _converter(field), "help": text}
+    is_map = field.param["type"] == "string_map"
     if field.position:
         nargs: Json = {} if field.required else {"nargs": "?"}
+        if is_map:
+            nargs = {"nargs": "+" if field.required else "*"}
         parser.add_argument(field.name, metavar=name, **options | nargs)
     elif field.param["type"] == "bool":
         _add_switch(parser, field, text)
     else:
         options |= {"dest": field.name, "metavar": name.upper(), "required": field.required}
+        if is_map:
+            options |= {"action": "append", "metavar": "KEY=VALUE"}
         parser.add_argument(*field.flags()[0], **options)
 
 
 def make_parser(method: Json) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"rpc.py {method['name']}", description=method.get("help"))
+    parser = argparse.ArgumentParser(f"{PROGRAM} {method['name']}", description=method.get("help"))
     for field in sorted(fields(method["params"]), key=lambda field: field.position):
         if not field.wire_only:
             _add_field(parser, field)
@@ -179,6 +231,8 @@ def parse(method: Json, words: list[str]) -> Json:
             if (block_size := values.get("block_size") or 0) <= 0:
                 parser.error(f"block_size is {block_size}, but must be a multiple of 512")
             value //= block_size
+        if field.param["type"] == "string_map" and not (value := dict(value)):
+            continue
         owner = params
         for name in field.path[:-1]:
             owner = owner.setdefault(name, {})

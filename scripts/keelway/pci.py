@@ -12,7 +12,8 @@ from pathlib import Path
 
 from .pci_device import VFIO, Device, drives
 from .pci_users import Users
-from .system import RefusalError, System, printable, read
+from .system import RefusalError, System, read
+from .text import printable
 
 HUGEPAGE_MIB = 2
 HUGEPAGES = "kernel/mm/hugepages/hugepages-2048kB"

@@ -2,26 +2,13 @@
 
 import contextlib
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from .pci_device import Device
-from .system import System, printable, read
-
-Identity = tuple[int, int]
-
-
-def _identity(path: Path) -> Identity | None:
-    """The same for every name of a device, in any container."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
-        return -stat.S_IFMT(status.st_mode), status.st_rdev
-    return status.st_dev, status.st_ino
+from .system import Identity, System, identity, read
+from .text import printable
 
 
 def _open_devices(system: System) -> Iterator[tuple[Path, str]]:
@@ -63,16 +50,16 @@ class Users:
                 named.append((line.partition(" - ")[2].split(" ")[1], user))
         for name, user in named:
             if name.startswith("/dev/"):
-                self._by_node[_identity(system.root / name[1:])].add(user)
+                self._by_node[identity(system.root / name[1:])].add(user)
         for descriptor, user in _open_devices(system):
-            self._by_node[_identity(descriptor)].add(user)
+            self._by_node[identity(descriptor)].add(user)
         self._by_node.pop(None, None)
 
     def of(self, device: Device) -> list[str]:
         found = set()
         for node in device.nodes():
             name = node.relative_to(device.system.dev)
-            found |= {f"{name} {user}" for user in self._by_node.get(_identity(node), ())}
+            found |= {f"{name} {user}" for user in self._by_node.get(identity(node), ())}
         for block in device.block_devices():
             mounts = self._by_number.get(read(block / "dev"), ())
             found |= {f"{block.name} {user}" for user in mounts}

@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 
 - `a.b` is the member `b` of the object `a`. In a result, `?` marks what is not always there.
 - In the `rpc.py` column, `#1` is the first positional argument. A `bool` flag takes no value, and
-  `strings` are separated by commas. A parameter with no entry can be sent only as JSON.
+  `strings` and `uints` are separated by commas. A parameter with no entry can be sent only as JSON.
 - A parameter with no default shown is false, 0 or unset.
 - **Ignored** parameters tune something that Keelway does not have. **Refused** ones ask for a
   feature that it lacks, and are an error unless they are at their default.

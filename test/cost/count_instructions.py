@@ -16,9 +16,9 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "functional"))
 
-from harness import BUILD, Target, free_port, nvme
+from harness import BUILD, Export, Target, free_port, nvme, wait_until
 from harness.nvme_tcp import Controller
-from harness.nvmf import add_disk
+from harness.nvmf import add_disk, add_namespace, listen
 
 IO_SIZE = 4096
 BATCHES = (20, 120)
@@ -27,7 +27,8 @@ OPERATIONS = {"read": nvme.read(0, IO_SIZE), "write": nvme.write(0, bytes(IO_SIZ
 CONNECTIONS_PER_HOST = 10
 COPY = re.compile(r"_*mem(cpy|move|set)")
 # A pass that takes a command, or sends an answer, is not idle.
-WORK = re.compile(r"^fn=(kw_req_|_*(libc_)?send)", re.MULTILINE)
+WORK = re.compile(r"^fn=(kw_req_|_*(libc_)?send|kw_rdma_(on_sent|flush))", re.MULTILINE)
+EACH_PASS = ("--dump-before=kw_reactor_poll", "--combine-dumps=yes", "--separate-threads=yes")
 
 
 def callgrind(output, *options):
@@ -89,11 +90,45 @@ def add_idle_connections(export, count, connections):
             controller.io_queue()
 
 
-def count_target(output, undo):
-    each_pass = ["--dump-before=kw_reactor_poll", "--combine-dumps=yes", "--separate-threads=yes"]
-    target = Target(launcher=callgrind(output, *each_pass))
+def start_counted_target(output, undo, cpumask="0x1"):
+    target = Target(launcher=callgrind(output, *EACH_PASS), cpumask=cpumask)
     undo.callback(target.close)
-    target.wait_ready()
+    target.wait_ready(timeout=300)
+    return target
+
+
+def instructions_of_io(output, start):
+    with output.open() as profile:
+        profile.seek(start)
+        passes = profile.read().split("\npart:")
+    return sum(instructions(each) for each in passes if is_io(each))
+
+
+def count_rdma(output, undo, address):
+    target = start_counted_target(output, undo, cpumask="0x2")
+    export = Export("nqn.2016-06.io.spdk:cnode0", address, 4420, "RDMA")
+    target.rpc("nvmf_create_transport", trtype="RDMA")
+    target.rpc("nvmf_create_subsystem", nqn=export.nqn, allow_any_host=True)
+    add_namespace(target, export, add_disk(target, "null", None))
+    listen(target, export)
+    where = f"trtype:RDMA adrfam:IPv4 traddr:{address} trsvcid:4420 subnqn:{export.nqn}"
+
+    def count(operation, depth, batches):
+        start = output.stat().st_size
+        load = f"-q {depth} -o {IO_SIZE} -w {operation} -d {batches * depth} -k 600000".split()
+        command = [BUILD / "app/nvme_perf", "-r", where, *load]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        nqn = export.nqn
+        wait_until(lambda: not target.rpc("nvmf_subsystem_get_qpairs", nqn=nqn), timeout=300)
+        return instructions_of_io(output, start)
+
+    # The first run pays for what is set up once.
+    count("read", max(DEPTHS), BATCHES[0])
+    report("Target, RDMA", count)
+
+
+def count_target(output, undo):
+    target = start_counted_target(output, undo)
     port = free_port()
 
     def measure(label, export):
@@ -103,10 +138,7 @@ def count_target(output, undo):
                 queue.run_all([OPERATIONS[operation]] * depth)
             # Its answer shows that the pass of the last batch is over, and so in the file.
             queue.run(nvme.flush())
-            with output.open() as profile:
-                profile.seek(start)
-                passes = profile.read().split("\npart:")
-            return sum(instructions(each) for each in passes if is_io(each))
+            return instructions_of_io(output, start)
 
         with Controller(export, kato_ms=0) as controller:
             queue = controller.io_queue()
@@ -130,7 +162,9 @@ def is_io(profile):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rdma", metavar="ADDRESS", help="count the RDMA target there instead")
+    address = parser.parse_args().rdma
     if not shutil.which("valgrind"):
         sys.exit("valgrind is not installed")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -139,8 +173,11 @@ def main():
     print("| Path |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
     with contextlib.ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="keelway-")))
-        count_pcie(folder / "pcie")
-        count_target(folder / "target", undo)
+        if address:
+            count_rdma(folder / "target", undo, address)
+        else:
+            count_pcie(folder / "pcie")
+            count_target(folder / "target", undo)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-shared_module(
-  'call_counter',
-  'call_counter.c',
-  name_prefix: '',
-  override_options: ['b_sanitize=none', 'b_lto=false'],
-)
+foreach name : ['call_counter', 'failing_allocator']
+  shared_module(
+    name,
+    name + '.c',
+    name_prefix: '',
+    override_options: ['b_sanitize=none', 'b_lto=false'],
+  )
+endforeach
 
 executable('pcie_load', 'pcie_load.c', link_with: simulated_drive, dependencies: [keelway_dep, cmocka])

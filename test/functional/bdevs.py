@@ -12,6 +12,7 @@ from harness.fio import start_fio
 from keelway.client import Client, CommandError
 
 MIB = 2**20
+EMULATED = {"compare", "compare_and_write", "copy"}
 
 
 def describe(target, name):

@@ -1,10 +1,12 @@
 """Fixtures for every functional test. docs/testing.md describes them."""
 
 import contextlib
+import tempfile
 
 import pytest
 
 from harness import Target, ports, sanitizers
+from harness.vhost_daemon import VhostDaemon
 
 TARGETS = pytest.StashKey[list]()
 LOG_LINES_SHOWN = 200
@@ -46,6 +48,17 @@ def start_target(request):
 @pytest.fixture
 def target(start_target):
     return start_target()
+
+
+@pytest.fixture
+def vhost(start_target):
+    # Not under tmp_path, which can be longer than a socket's path may be.
+    with tempfile.TemporaryDirectory(prefix="keelway-") as path, contextlib.ExitStack() as guests:
+        yield VhostDaemon(start_target, path, guests)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("early"))
 
 
 @pytest.hookimpl(wrapper=True)

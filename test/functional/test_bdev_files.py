@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bdevs import MIB, check_refusal, describe, serving
+from bdevs import EMULATED, MIB, check_refusal, describe, serving
 from harness import RpcError, wait_until
 from harness.fio import Pattern, run_fio, write_config
 from keelway import client as rpc_client
@@ -92,9 +92,9 @@ def test_a_file_is_described_and_left_as_it_was(target, engine, file):
     assert bdev["product_name"] == {"aio": "AIO disk", "uring": "URING bdev"}[engine]
     assert (bdev["num_blocks"], bdev["block_size"]) == (256, 4096)
     assert bdev["driver_specific"][engine]["filename"] == str(file)
-    assert operations(bdev) == {"read", "write", "flush", "unmap", "write_zeroes"}
+    assert operations(bdev) == {"read", "write", "flush", "unmap", "write_zeroes"} | EMULATED
     target.rpc(f"bdev_{engine}_delete", name="Disk")
-    assert file not in {link.resolve() for link in Path(f"/proc/{target.pid}/fd").iterdir()}
+    assert file not in {Path(f"/proc/{target.pid}/fd/{n}").resolve() for n in target.descriptors()}
     assert "unmap" not in operations(create(target, engine, file, fallocate=False))
     assert holds(file, OLD_DATA)
 
@@ -180,7 +180,7 @@ def test_a_read_only_bdev_gives_its_data_and_takes_none(target, engine, file, tm
     file.write_bytes(data)
     call = creation(engine, file, readonly=True)
 
-    assert operations(create(target, engine, file, readonly=True)) == {"read", "flush"}
+    assert operations(create(target, engine, file, readonly=True)) == {"read", "flush", "compare"}
     run_job(tmp_path, call, rw="read", iodepth=8, **pattern.options).check()
     for rw in ["write", "trim"]:
         assert run_job(tmp_path, call, rw=rw).status != 0
@@ -242,7 +242,7 @@ def test_a_read_only_device_needs_the_flag(target, engine, loop):
     device = loop("--read-only")
 
     check_refusal(target, *creation(engine, device), None, "set readonly")
-    assert operations(create(target, engine, device, readonly=True)) == {"read", "flush"}
+    assert operations(create(target, engine, device, readonly=True)) == {"read", "flush", "compare"}
 
 
 @pytest.mark.parametrize("sector_size", ["512", "4096"], ids=["direct", "cached"])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bdevs import MIB, check_refusal, describe, serving
+from bdevs import EMULATED, MIB, check_refusal, describe, serving
 from config_files import disks, saved
 from harness import wait_until
 from harness.fio import malloc, write_config
@@ -39,7 +39,9 @@ def test_a_bdev_is_described_and_deleted_by_name_or_uuid(target, kind, product, 
         "driver_specific": {},
     }
     assert {key: bdev[key] for key in expected} == expected
-    assert {key for key, works in bdev["supported_io_types"].items() if works} == operations
+    assert {
+        key for key, works in bdev["supported_io_types"].items() if works
+    } == operations | EMULATED
     assert target.rpc("get_bdevs") == [describe(target, "Disk é")]
     assert target.rpc(f"delete_{kind}_bdev", name=UUID) is True
     assert target.rpc("bdev_get_bdevs") == []

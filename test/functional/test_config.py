@@ -252,8 +252,12 @@ def test_listeners_are_saved_after_every_disk(target):
 
 def test_only_listed_subsystems_can_be_saved(target):
     assert target.rpc("framework_get_subsystems") == [
-        {"subsystem": "bdev", "depends_on": []},
+        {"subsystem": "keyring", "depends_on": []},
+        {"subsystem": "bdev", "depends_on": ["keyring"]},
         {"subsystem": "nvmf", "depends_on": ["bdev"]},
+        {"subsystem": "vhost_blk", "depends_on": ["bdev"]},
+        {"subsystem": "vhost_scsi", "depends_on": ["bdev"]},
+        {"subsystem": "iscsi", "depends_on": ["bdev"]},
     ]
     with pytest.raises(RpcError, match="'bdevs'") as error:
         target.rpc("framework_get_config", name="bdevs")

@@ -139,9 +139,9 @@ def test_a_call_that_fails_is_named_by_its_line(tmp_path):
         ("[Null]\nDev a 1\nDev b 1 0", "line 3: bdev_null_create: "),
         ("[Null]\nDev a 1 512 8", "line 2: bdev_null_create: "),
         ("[Transport]\nType TCP\n\nDifInsertOrStrip Yes", "line 4: nvmf_create_transport: "),
-        ("[Null]\nDev a 8\n[Split]\nSplit a 2", "line 4: bdev_split_create: Method not found"),
+        ("[Null]\nDev a 8\n[Split]\nSplit a 2 9", "line 4: bdev_split_create: "),
         ("[RAID1]\nName r", "line 1: bdev_raid_create: Method not found"),
-        ("[VhostScsi0]\nName v", "line 1: vhost_create_scsi_controller: Method not found"),
+        ("[VhostNvme0]\nName v", "line 1: vhost_create_nvme_controller: Method not found"),
         ("[Vmd]\nEnable True", "line 1: vmd_enable: "),
     ],
 )

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from config_files import NQN, disks, line_of, refusal, saved, write
-from harness import Export, free_port, nvme
+from harness import Export, ana, free_port, nvme
 from harness.nvme_tcp import CommandError, Controller
 from harness.nvmf import MIB, OTHER_HOST, OTHER_NQN
 
@@ -23,7 +23,7 @@ def kernel_file(directory):
         if enable:
             path.write_bytes(os.urandom(MIB))
         device = {"nguid": nguid or str(uuid.UUID(int=0)), "path": str(path), "uuid": UUIDS[nsid]}
-        groups = {"ana": {"grpid": "1"}, "device": device, "resv": {"enable": "0"}}
+        groups = {"ana": {"grpid": "1"}, "device": device, "resv": {"enable": str(nsid % 2)}}
         return groups | {"ana_grpid": 1, "enable": enable, "nsid": nsid}
 
     def port(portid, *subsystems):
@@ -92,6 +92,25 @@ def test_hosts_find_what_the_kernel_served(start_target, tmp_path):
     assert saved(start_target("-c", write(tmp_path, json.dumps(converted)))) == converted
 
 
+def test_ana_groups_keep_their_states(start_target, tmp_path):
+    config = kernel_file(tmp_path)
+    config["subsystems"][0]["namespaces"][0] |= {"ana": {"grpid": "7"}, "ana_grpid": 7.0}
+    first, second, _ = config["ports"]
+    first["ana_groups"] = [
+        {"ana": {"state": "inaccessible"}, "grpid": 1},
+        {"ana": {"state": "non-optimized"}, "grpid": 7},
+    ]
+    second["subsystems"].append(NQN)
+    start_target("-c", write(tmp_path, json.dumps(config)))
+    for port, states in (
+        (first, (ana.INACCESSIBLE, ana.NON_OPTIMIZED)),
+        (second, (ana.OPTIMIZED, ana.INACCESSIBLE)),
+    ):
+        export = Export(NQN, "127.0.0.1", int(port["addr"]["trsvcid"]))
+        with Controller(export, hostnqn=OTHER_HOST) as controller:
+            assert ana.read_log(controller).groups == {1: (states[0], [5]), 7: (states[1], [2000])}
+
+
 def test_an_empty_kernel_target(start_target, tmp_path):
     target = start_target("-c", write(tmp_path, '{"hosts": [], "ports": [], "subsystems": []}'))
     assert disks(target) == {}
@@ -103,26 +122,30 @@ REFUSED = [
     ("ports/1/addr/trtype", "tcp ", 'correct the value "tcp "'),
     ("ports/0/addr/adrfam", "ib", "addr.adrfam asks for"),
     ("ports/0/addr/treq", "required", "addr.treq asks for TLS"),
+    ("ports/1/addr/treq", "not specifed", 'correct the value "not specifed"'),
     ("ports/0/addr/tsas", "tls1.3", "addr.tsas asks for TLS"),
     ("ports/0/addr/trsvcid", "44 20", "addr.trsvcid must be a whole number"),
     ("ports/0/param/pi_enable", "1", "param.pi_enable asks for protection"),
-    ("ports/0/ana_groups/0/ana/state", "inaccessible", "ana.state asks for"),
-    ("ports/0/referrals/0/enable", 1, "enable asks for a referral"),
+    ("ports/0/ana_groups/0/ana/state", "change", "ana.state asks for"),
+    ("ports/0/ana_groups/0/grpid", 0, "grpid must be from 1 to 128"),
     ("ports/0/subsystems/0", "nqn.2016-06.io.spdk:gone", "not the nqn of any subsystem"),
     ("ports/1", 7, "expected an object"),
     ("hosts/0/dhchap", {"key": "DHHC-1:00:secret:"}, "dhchap.key asks for authentication"),
+    ("hosts/0/dhchap", {"ctrl_key": 10**20}, "dhchap.ctrl_key asks for authentication"),
+    ("subsystems/0/attr/serial", 12345678901234567890, "attr.serial must be a string"),
     ("subsystems/0/attr/pi_enable", True, "attr.pi_enable asks for protection"),
     ("subsystems/0/attr/allow_any_host", "maybe", "must be 0 or 1"),
+    ("subsystems/0/attr/allow_any_host", "1", "must be 0 where there are allowed_hosts"),
     ("subsystems/0/attr/novelty", "1", 'unknown attribute "attr.novelty"'),
     ("subsystems/0/attr", [], "attr must be an object"),
     ("subsystems/0/passthru/0/enable", 1, "passing a whole controller"),
     ("subsystems/0/allowed_hosts", "all", "must be an array"),
     ("subsystems/0/allowed_hosts/0", "lap\ttop", "it has control characters"),
     ("subsystems/1/nqn", NQN, "the same nqn"),
-    (f"{NS}/ana_grpid", 2, "ana_grpid asks for"),
-    (f"{NS}/resv/enable", "1", "resv.enable asks for reservations"),
+    (f"{NS}/ana_grpid", 129, "ana_grpid must be from 1 to 128"),
     (f"{NS}/enabled", 1, 'unknown attribute "enabled"'),
     (f"{NS}/nsid", 0, "nsid must be 1 or more"),
+    (f"{NS}/nsid", 1.5, "nsid must be a whole number"),
     (f"{NS}/device/uuid", "1234", "device.uuid must be"),
     (f"{NS}/device/nguid", NGUID + "00", "device.nguid must be"),
     (f"{NS}/device/path", "missing.img", "No such file"),

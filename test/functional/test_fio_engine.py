@@ -248,7 +248,8 @@ def test_jobs_that_pause_or_batch_finish_their_io(remote):
         {"iodepth_batch_complete_min": 0, "iodepth_batch_complete_max": 0},
         {"iodepth_batch": 8, "iodepth_batch_complete_min": 4, "iodepth_batch_complete_max": 6},
         {"iodepth_low": 2},
-        {"verify_async": 2},
+        # Two of these threads would write their offsets into one pattern, and fail each other.
+        {"verify_async": 1},
     ]
     jobs = {f"job{i}": {"offset": i * 2**18, **options} for i, options in enumerate(variants)}
     shared = {"filename": "Nvme0n1", "rw": "randwrite", "size": "160k", "iodepth": 16}

@@ -87,7 +87,7 @@ def test_refused_attach_names_the_cause_and_changes_nothing(target, initiator, d
 
     for code, text, params in [
         (-17, "'Nvme0n2' is taken", {}),
-        (-114, "does not support multipath", {"name": "Taken"}),
+        (-114, "already has the path", {"name": "Taken"}),
         (-22, "is taken by a controller", {"name": "Taken", "subnqn": OTHER_NQN}),
         (-5, "Connection refused", {"trsvcid": str(free_port())}),
         (-5, "no such subsystem", {"subnqn": "nqn.2016-06.io.spdk:missing"}),
@@ -101,10 +101,8 @@ def test_refused_attach_names_the_cause_and_changes_nothing(target, initiator, d
         (-22, "ctrlr_loss_timeout_sec is 0", {"reconnect_delay_sec": 1}),
         (-22, "must be 1 or more", {"ctrlr_loss_timeout_sec": -1}),
         (-22, "must be at least", {"ctrlr_loss_timeout_sec": 1, "reconnect_delay_sec": 2}),
-        (-32603, "psk", {"psk": "key0"}),
-        (-32603, "dhchap_key", {"dhchap_key": "key0"}),
+        (-126, "dhchap_key", {"dhchap_key": "key0"}),
         (-32603, "prchk_guard", {"prchk_guard": True}),
-        (-32603, "policy", {"multipath_opts": {"policy": "active_active"}}),
     ]:
         check_refused(code, text, host.attach, initiator, disk, **params)
     check_refused(-1, "is attached", initiator.rpc, "bdev_nvme_set_options", timeout_us=1)
@@ -159,6 +157,20 @@ def test_exported_again_it_carries_every_command(start_target, target, attach, t
 def test_one_namespace_under_two_names(initiator, disk):
     assert host.attach(initiator, disk, "A") + host.attach(initiator, disk, "B") == ["An1", "Bn1"]
     assert "probably one disk" in initiator.log()
+
+
+def test_two_names_keep_their_uuids_in_any_order(start_target, disk, tmp_path):
+    def uuids(process):
+        return {name: bdev["uuid"] for name, bdev in host.bdevs(process).items()}
+
+    first = start_target("--state", tmp_path / "state.json")
+    host.attach(first, disk, "A")
+    host.attach(first, disk, "B")
+    before = uuids(first)
+    first.rpc("bdev_nvme_detach_controller", name="A")
+    host.attach(first, disk, "A")
+    first.kill()
+    assert uuids(start_target("--state", tmp_path / "state.json")) == before
 
 
 def wait_for_writes(load, target):

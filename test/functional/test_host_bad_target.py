@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import RpcError, fio, host, wait_until
+from harness import RpcError, fio, host, shortest, wait_until
 from harness.mock_target import DO_NOT_RETRY, Disk, MockTarget
 from harness.nvme import Status
 from harness.nvme_pdu import LAST, Fault, Type, build
@@ -287,7 +287,7 @@ def test_write_that_a_target_may_hold_waits_until_its_keep_alive_has_run_out(tmp
     run_jobs(tmp_path, mocks, options, rw="write", size="4k").check()
     for case, (_, _, seconds) in cases.items():
         reset, repeated = times[case]
-        assert repeated - reset >= seconds, case
+        assert repeated - reset >= shortest(seconds), case
 
 
 def test_write_that_a_connected_target_may_hold_is_not_failed_early(tmp_path, mock):

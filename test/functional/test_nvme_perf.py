@@ -55,7 +55,7 @@ def add_ram_disk(target, name, block_size=512):
 
 
 def iostat(target):
-    return {bdev["name"]: bdev for bdev in target.rpc("bdev_get_iostat")["bdevs"]}
+    return {bdev["name"]: bdev for bdev in target.statistics()["bdevs"]}
 
 
 def wait_for_writes(target, count=1):
@@ -289,7 +289,8 @@ def test_unusable_targets_get_a_message(export):
         ("-o 99999999999999999g", "-o '99999999999999999g'"),
         ("-F nan", "-F 'nan'"),
         ("-c zz", "-c: "),
-        ("-S ssl", "only plain TCP"),
+        ("-S ssl", "give --psk-path"),
+        ("--tls-version 12", "only TLS 1.3"),
         ("--nonsense", "unrecognized option"),
         ("trsvcid:4420", "put a transport ID in quotes"),
         ("-q 1 -o 4k -t 1 -w trim", "-w 'trim': choose read"),

@@ -27,6 +27,8 @@ pytest_plugins = ["harness.nvmf_fixtures"]
 
 LOG_SIZES = {Log.ERROR: 64, Log.SMART: 512, Log.FIRMWARE: 512, Log.EFFECTS: 4096}
 ONCS_DATASET_MANAGEMENT, ONCS_WRITE_ZEROES, ONCS_SELECT = 1 << 2, 1 << 3, 1 << 4
+ONCS_RESERVATIONS = 1 << 5
+ONCS_COMPARE, ONCS_COPY = 1 << 0, 1 << 8
 
 
 def identify(controller, cns, nsid=0):
@@ -56,8 +58,15 @@ def test_identify_controller_has_what_linux_needs(disk, controller):
     assert data.frmw >> 1 & 7 >= 1
     assert data.sgls & 3 == 1 and data.sgls >> 20 & 1
     assert data.vwc & 1, "without it, hosts send neither Flush nor FUA"
-    assert data.oncs & ~ONCS_SELECT == ONCS_DATASET_MANAGEMENT | ONCS_WRITE_ZEROES
-    assert (data.oacs, data.fuses) == (0, 0)
+    assert (
+        data.oncs & ~ONCS_SELECT
+        == ONCS_DATASET_MANAGEMENT
+        | ONCS_WRITE_ZEROES
+        | ONCS_COMPARE
+        | ONCS_COPY
+        | ONCS_RESERVATIONS
+    )
+    assert (data.oacs, data.fuses) == (0, 1)
 
 
 def test_identify_controller_follows_the_configuration(target, attach):
@@ -78,7 +87,7 @@ def test_identify_namespace(target, attach):
     data = controller.namespace(1)
     assert data.nsze == data.ncap == DISK_BLOCKS // 8 >= data.nuse
     assert (data.nlbaf, data.flbas, data.lbads, data.ms, data.dps) == (0, 0, 12, 0, 0)
-    assert (data.nmic, data.rescap, data.nsattr) == (1, 0, 0)
+    assert (data.nmic, data.rescap, data.nsattr) == (1, 0xFE, 0)
     assert (data.nguid, data.eui64) == (identity.bytes, bytes(8))
     descriptors = nvme.namespace_descriptors(identify(controller, Cns.DESCRIPTORS, 1))
     assert descriptors == {2: identity.bytes, 3: identity.bytes, 4: b"\0"}
@@ -249,7 +258,7 @@ def test_effects_log_lists_exactly_the_commands_that_exist(controller, queue):
                 known.add(opcode)
         assert listed == known
     changing_blocks = {opcode for opcode, effect in enumerate(effects[256:]) if effect & 2}
-    assert changing_blocks - {0x00} == {0x01, 0x08, 0x09}
+    assert changing_blocks - {0x00} == {0x01, 0x08, 0x09, 0x19}
 
 
 def test_a_read_only_disk_is_write_protected(target, attach, tmp_path):

@@ -322,6 +322,22 @@ def test_shutdown_completes_and_a_reset_undoes_it(controller, queue, abrupt):
     assert controller.io_queue(1).run(nvme.read(0, len(data))).data == data
 
 
+def test_a_shutdown_flushes_again_until_that_has_succeeded(target, attach):
+    fatal = 0x2
+    base = add_ram_disk(target)
+    target.rpc("bdev_error_create", base_name=base)
+    name = f"EE_{base}"
+    controller = attach(target.export(name))
+    check_io(controller.io_queue())
+    target.rpc("bdev_error_inject_error", name=name, io_type="flush", error_type="failure", num=2)
+    for expected in (fatal, fatal, 0):
+        controller.shut_down()
+        assert controller.get(Property.CSTS) & fatal == expected
+        controller.reset()
+        assert controller.get(Property.CSTS) == 0
+        controller.enable()
+
+
 @pytest.mark.sanitize
 def test_losing_the_admin_queue_ends_the_controller(target, disk, controller, queue, refusal):
     controller.admin.close()

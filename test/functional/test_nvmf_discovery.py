@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from harness import free_port, nvme
+from harness.ipv6 import needs_ipv6
 from harness.nvme import DISCOVERY_NQN, Cns, Feature, Log, Status
 from harness.nvme_tcp import HOST_NQN, CommandError
 from harness.nvmf import (
@@ -25,17 +26,6 @@ pytest_plugins = ["harness.nvmf_fixtures"]
 NVM_SUBSYSTEM = 2
 IPV4, IPV6 = 1, 2
 DISCOVERY_CHANGED = Log.DISCOVERY << 16 | 0xF0 << 8 | 0x2
-
-
-def has_ipv6_loopback():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
-
-
-needs_ipv6 = pytest.mark.skipif(not has_ipv6_loopback(), reason="this machine has no ::1")
 
 
 @pytest.fixture

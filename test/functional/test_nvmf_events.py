@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from harness import nvme, wait_until
+from harness import nvme, shortest, wait_until
 from harness.nvme import Feature, Log, Status
 from harness.nvmf import (
     DISK_BLOCKS,
@@ -18,6 +18,8 @@ from harness.nvmf import (
     check_disconnected,
     check_io,
     complaints,
+    is_waiting,
+    post,
     wait_for_controllers,
 )
 
@@ -44,18 +46,6 @@ def grow(target, disk):
         add_namespace(target, disk, f"Null{nsid}", nsid=nsid)
 
     return add
-
-
-def post(controller):
-    """Returns an event request that the controller has seen."""
-    request = controller.admin.submit(nvme.async_event())
-    controller.admin.run(nvme.keep_alive())
-    return request
-
-
-def is_waiting(controller, request):
-    controller.admin.run(nvme.keep_alive())
-    return request.status is None
 
 
 def check_notice(controller, request):
@@ -190,7 +180,7 @@ def test_a_silent_host_is_dropped_and_a_talking_one_is_not(target, attach):
         return len(target.rpc("nvmf_subsystem_get_controllers", nqn=export.nqn)) < 3
 
     wait_until(silent_one_is_gone)
-    assert time.monotonic() - started >= 2
+    assert time.monotonic() - started >= shortest(2)
     talking.admin.run(nvme.keep_alive())
     (line,) = complaints(target)[len(before) :]
     assert silent.hostnqn in line and "alive" in line.lower()

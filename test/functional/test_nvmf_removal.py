@@ -4,7 +4,6 @@ import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -231,7 +230,7 @@ def test_hosts_that_vanish_leave_nothing_behind(target, attach, dial, tmp_path):
             connection.close(reset)
 
     def descriptors():
-        return len(list(Path(f"/proc/{target.pid}/fd").iterdir()))
+        return len(target.descriptors())
 
     def is_idle():
         groups = target.rpc("nvmf_get_stats")["poll_groups"]

@@ -23,7 +23,7 @@ from harness.nvmf import (
 
 pytest_plugins = ["harness.nvmf_fixtures"]
 
-INVALID_PARAMS, INTERNAL, NO_METHOD, NO_DEVICE = -32602, -32603, -32601, -19
+INVALID_PARAMS, INTERNAL, NO_DEVICE = -32602, -32603, -19
 EITHER = {INVALID_PARAMS, INTERNAL}
 
 
@@ -198,7 +198,7 @@ def test_bad_subsystems(target, disk):
         ({"max_namespaces": 2**32 - 1}, EITHER, "max_namespaces"),
         ({"allow_any_host": "yes"}, INVALID_PARAMS, "allow_any_host"),
         ({"allow_any_hosts": True}, INVALID_PARAMS, "allow_any_hosts"),
-        *(({name: True}, EITHER, name) for name in ("ana_reporting", "passthrough", "enable_nssr")),
+        *(({name: True}, EITHER, name) for name in ("passthrough", "enable_nssr")),
     ]
     check_errors(target, "nvmf_create_subsystem", cases, nqn=OTHER_NQN)
 
@@ -275,8 +275,6 @@ def test_bad_namespaces(target, disk):
         bad("uuid", uuid="not-a-uuid"),
         bad("uuid", uuid=taken["uuid"], nguid="12" * 16),
         bad("nguid", nguid=taken["nguid"], nqn=OTHER_NQN),
-        bad("ptpl_file", ptpl_file="reservations.json"),
-        bad("no_auto_visible", no_auto_visible=True),
         bad("size", size=1),
         bad(DISCOVERY_NQN, nqn=DISCOVERY_NQN),
     ]
@@ -325,7 +323,7 @@ def test_bad_listeners(target, disk, closing):
         *(bad("trsvcid", port, trsvcid=port) for port in ("65536", "-1", "44x20")),
         bad(occupied, "in use", trsvcid=occupied),
         ({"listen_address": {"trtype": "TCP"}}, INVALID_PARAMS, "traddr"),
-        ({"secure_channel": True}, INVALID_PARAMS, "secure_channel"),
+        ({"secure_channel": True}, INTERNAL, "secure_channel"),
         ({"ana_state": "inaccessible"}, INVALID_PARAMS, "ana_state"),
     ]
     common = {"nqn": disk.nqn, "listen_address": unused.listen_address}
@@ -362,20 +360,6 @@ def test_hosts(target, disk):
     check_errors(target, "nvmf_subsystem_allow_any_host", [unsaid])
 
 
-def test_methods_for_missing_features_are_refused_by_name(target, disk):
-    methods = [
-        "nvmf_subsystem_listener_set_ana_state",
-        "nvmf_subsystem_set_ns_ana_group",
-        "nvmf_ns_add_host",
-        "nvmf_ns_remove_host",
-        "nvmf_discovery_add_referral",
-        "nvmf_discovery_remove_referral",
-    ]
-    assert not set(methods) & set(target.rpc("rpc_get_methods"))
-    for method in methods:
-        check_errors(target, method, [({"nqn": disk.nqn}, NO_METHOD, method)])
-
-
 @pytest.mark.sanitize
 def test_controllers_and_queues_are_listed(target, disk, controller, attach, dial):
     queues = [controller.admin, controller.io_queue(1), controller.io_queue(5)]
@@ -408,6 +392,16 @@ def test_controllers_and_queues_are_listed(target, disk, controller, attach, dia
     ]
 
 
+def test_statistics_count_the_buffers_in_use(target, queue):
+    def in_use():
+        return target.rpc("nvmf_get_stats")["poll_groups"][0]["buffers_in_use"]
+
+    request = queue.wait_r2t(queue.submit(nvme.write(0, bytes(65536)), held=True))
+    assert in_use() == 1
+    queue.wait(queue.release(request))
+    assert in_use() == 0
+
+
 @pytest.mark.sanitize
 def test_statistics(target, disk, queue, dial):
     queue.run_all([nvme.read(0, 512)] * 5)
@@ -423,6 +417,7 @@ def test_statistics(target, disk, queue, dial):
             "current_io_qpairs": 1,
             "current_unassociated_qpairs": 1,
             "pending_bdev_io": 0,
+            "buffers_in_use": 0,
             "completed_nvme_io": 5,
             "transports": [{"trtype": "TCP"}],
         }

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from harness import RpcError, wait_until
+from harness import RpcError, free_port, wait_until
 
 pytestmark = pytest.mark.sanitize
 
@@ -69,6 +69,24 @@ def test_pipelined_calls_run_in_order_even_if_nothing_is_read_meanwhile(target, 
     wire.socket.shutdown(socket.SHUT_WR)
     replies = [(reply["id"], reply["result"]) for reply in iter(wire.receive, None)]
     assert replies == list(enumerate(levels))
+
+
+def test_a_call_with_a_numeric_address_is_not_overtaken(target, connect):
+    wire = connect(target)
+    address = {"trtype": "TCP", "traddr": "127.0.0.2"}
+    portals = [{"host": "127.0.0.1", "port": str(free_port())}]
+    calls = [
+        ("nvmf_discovery_add_referral", {"address": address}),
+        ("nvmf_discovery_get_referrals", {}),
+        ("nvmf_discovery_remove_referral", {"address": address}),
+        ("iscsi_create_portal_group", {"tag": 1, "portals": portals, "wait": True}),
+        ("iscsi_delete_portal_group", {"tag": 1}),
+    ] * 600
+    requests = [request(number, method, **params) for number, (method, params) in enumerate(calls)]
+    wire.send("".join(map(json.dumps, requests)).encode())
+    replies = [wire.receive() for _ in calls]
+    assert [reply for reply in replies if "error" in reply] == []
+    assert [reply["id"] for reply in replies] == list(range(len(calls)))
 
 
 def test_a_batch_gets_one_array_and_only_failed_notifications_are_answered(target, connect):

@@ -33,11 +33,15 @@ def test_spdk_rpc_configures_saves_and_loads(start_target, tmp_path):
         bdev_null_create Null0 1024 4096
         bdev_aio_create {tmp_path}/disk Aio0 512
         nvmf_create_transport -t tcp -u 8192 -b 4294967295
-        nvmf_create_subsystem {NQN} -s SPDK001 -m 8
+        nvmf_create_subsystem {NQN} -s SPDK001 -m 8 -r
         nvmf_subsystem_add_host {NQN} {HOST}
         nvmf_subsystem_add_ns {NQN} Malloc0
-        nvmf_subsystem_add_ns {NQN} Aio0 -n 5
-        nvmf_subsystem_add_listener {NQN} -t tcp -a 127.0.0.1 -s {port}"""
+        nvmf_subsystem_add_ns {NQN} Aio0 -n 5 -a 2 -i
+        nvmf_ns_add_host {NQN} 5 {HOST}
+        nvmf_subsystem_set_ns_ana_group {NQN} 5 3
+        nvmf_subsystem_add_listener {NQN} -t tcp -a 127.0.0.1 -s {port}
+        nvmf_subsystem_listener_set_ana_state {NQN} -t tcp -a 127.0.0.1 -s {port} \
+            -n non_optimized -g 3"""
     assert spdk_rpc_output(first, script=script).split() == ["Malloc0", "Null0", "Aio0"]
     subsystems = json.loads(spdk_rpc_output(first, "nvmf_get_subsystems"))
     assert [namespace["nsid"] for namespace in subsystems[1]["namespaces"]] == [1, 5]
@@ -91,7 +95,14 @@ def flatten(params, prefix=""):
 
 
 # SPDK checks these after parsing, so its parser does not list their choices.
-CHECKED_WORDS = {"masked_oncs": "nvmdsmsv", "masked_fuses": "fcws"}
+CHECKED_WORDS = {
+    "masked_oncs": "nvmdsmsv",
+    "masked_fuses": "fcws",
+    "luns": "A:0 B:3",
+    "pg_ig_maps": "1:2 3:4",
+    "portals": "127.0.0.1:3260 127.0.0.2:3261",
+    "secrets": "user:a secret:b,user:c secret:d muser:e msecret:f",
+}
 # It can only ask for a feature that we lack, and rpc.py refuses it as unknown.
 UNSUPPORTED_FLAG = "--passthru-admin-cmds"
 

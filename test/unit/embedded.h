@@ -18,3 +18,20 @@ static inline int leave_reactor(void **state)
 }
 
 #define embedded_test(test) cmocka_unit_test_setup_teardown(test, embed_reactor, leave_reactor)
+
+/* For tests whose own thread is control code instead. */
+static inline int start_one_reactor(void **state)
+{
+	struct kw_reactor_options options = {0};
+	struct kw_error err;
+	int cpu = sched_getcpu();
+
+	CPU_SET(cpu, &options.cpus);
+	return kw_reactors_start(&options, &err);
+}
+
+static inline int stop_reactors(void **state)
+{
+	kw_reactors_stop();
+	return 0;
+}

@@ -7,25 +7,54 @@ unit_tests = [
   'reactor',
   'reactor_threads',
   'buffers',
+  'metrics',
   'net',
+  'tls',
   'tcp_pdu',
+  'iscsi_text',
   'transport_id',
   'config',
+  'kept_rules',
   'rpc',
-  'bdev_split',
+  'reservation',
+  'bdev_pieces',
+  'bdev_atomic',
+  'bdev_stack',
   'bdev_malloc',
   'bdev_file',
+  'bdev_qos',
+  'scsi_commands',
+  'scsi_tasks',
+  'scsi_random',
+  'scsi_reservations',
+  'vhost',
+  'iscsi_reader',
 ]
+
+# So that a test can make an allocation fail by asking for too much.
+may_fail = {'ASAN_OPTIONS': 'allocator_may_return_null=1', 'TSAN_OPTIONS': 'allocator_may_return_null=1'}
 
 foreach name : unit_tests
   program = executable(
     'test_' + name,
     'test_' + name + '.c',
     dependencies: [keelway_dep, cmocka],
+    # Or link-time optimisation drops the functions with which a test replaces a library's.
+    export_dynamic: true,
     build_by_default: false,
   )
-  test(name, program, timeout: 120)
+  test(name, program, timeout: 120, env: name == 'config' ? may_fail : {})
 endforeach
+
+test(
+  'abi',
+  executable(
+    'test_abi',
+    'test_abi.c',
+    dependencies: [keelway_plugin_dep, cmocka],
+    build_by_default: false,
+  ),
+)
 
 test(
   'nvme_perf',

@@ -2,9 +2,10 @@
 #include "bdev/file/file.h"
 #include "bdev_user.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/io_uring.h>
+#include <liburing.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
@@ -38,6 +39,18 @@ int fdatasync(int fildes)
 	}
 	errno = EIO;
 	return fails ? -1 : (int)syscall(SYS_fdatasync, fildes);
+}
+
+static bool ring_is_refused;
+static bool ring_was_refused;
+
+/* As do these. A kernel that is short of memory leaves the entries in the ring. */
+int io_uring_submit(struct io_uring *ring)
+{
+	int (*real)(struct io_uring *) = dlsym(RTLD_NEXT, "io_uring_submit");
+
+	ring_was_refused = ring_is_refused;
+	return ring_is_refused ? -EAGAIN : real(ring);
 }
 
 struct disk {
@@ -228,6 +241,26 @@ static void after_a_failed_write_back_no_sync_succeeds(void **engine)
 	delete_disk(&disk, &user);
 }
 
+static void a_flush_does_not_count_on_a_sync_that_began_before_it(void **engine)
+{
+	struct disk disk = create_disk(*engine, ON_DISK, true);
+	struct user user = open_user(disk.path);
+	struct job jobs[2];
+
+	syncs = 0;
+	start_hanging_flush(&jobs[0], &user);
+	describe_job(&jobs[1], &user, KW_IO_FLUSH, 0, 0, NULL);
+	start_job(&jobs[1], &user);
+	poll_for_a_while();
+	sem_post(&released);
+	for (size_t i = 0; i < KW_COUNT_OF(jobs); i++) {
+		poll_until(&jobs[i].is_over);
+		assert_int_equal(jobs[i].status, NVME_SC_SUCCESS);
+	}
+	assert_int_equal(syncs, KW_COUNT_OF(jobs));
+	delete_disk(&disk, &user);
+}
+
 static void a_read_past_a_truncation_fails_and_spoils_no_flush(void **engine)
 {
 	static _Alignas(KW_PAGE_SIZE) uint8_t data[16 * SECTOR];
@@ -324,6 +357,67 @@ static void a_hung_file_holds_up_no_other_and_is_fenced_when_deleted(void **stat
 	close(hung.fd);
 }
 
+static void a_write_whose_lease_ends_while_it_waits_never_lands(void **engine)
+{
+	static _Alignas(KW_PAGE_SIZE) uint8_t data[KW_PAGE_SIZE];
+	static uint8_t expected[3 * KW_PAGE_SIZE];
+	const uint64_t blocks = KW_PAGE_SIZE / SECTOR;
+	const kw_lease ended = 0;
+	const kw_lease current = kw_ticks() + kw_ticks_from_ms(PATIENCE_MS);
+	const kw_lease *leases[] = {&current, &ended, NULL};
+	struct job jobs[KW_COUNT_OF(leases)];
+
+	memset(data, 1, sizeof(data));
+	memset(expected, 1, sizeof(expected));
+	memset(expected + KW_PAGE_SIZE, 0, KW_PAGE_SIZE);
+	for (unsigned int variant = 0; variant < 4; variant++) {
+		struct disk disk =
+			create_disk(*engine, variant & 1 ? CACHED : ON_DISK, variant & 2);
+		struct user user = open_user(disk.path);
+
+		/* Allocated blocks let the ring do the writes itself. */
+		assert_int_equal(pwrite(disk.fd, kw_bdev_zeros(), sizeof(expected), 0),
+				 sizeof(expected));
+		assert_int_equal(fsync(disk.fd), 0);
+		for (size_t i = 0; i < KW_COUNT_OF(jobs); i++) {
+			describe_job(&jobs[i], &user, KW_IO_WRITE, i * blocks, blocks, data);
+			jobs[i].io.lease = leases[i];
+			start_job(&jobs[i], &user);
+		}
+		for (size_t i = 0; i < KW_COUNT_OF(jobs); i++) {
+			poll_until(&jobs[i].is_over);
+			assert_int_equal(jobs[i].status,
+					 leases[i] == &ended ? KW_STATUS_CANCELLED : 0);
+		}
+		describe_job(&jobs[0], &user, KW_IO_WRITE_ZEROES, 0, blocks, NULL);
+		jobs[0].io.lease = &ended;
+		assert_int_equal(run_job(&jobs[0], &user), KW_STATUS_CANCELLED);
+		assert_file_holds(&disk, expected, sizeof(expected));
+		delete_disk(&disk, &user);
+	}
+}
+
+static void a_write_whose_lease_ends_while_the_kernel_refuses_it_never_lands(void **engine)
+{
+	static _Alignas(KW_PAGE_SIZE) uint8_t data[SECTOR] = {1};
+	struct disk disk = create_disk(*engine, CACHED, true);
+	struct user user = open_user(disk.path);
+	kw_lease lease = kw_ticks() + kw_ticks_from_ms(PATIENCE_MS);
+	struct job job;
+
+	ring_is_refused = true;
+	describe_job(&job, &user, KW_IO_WRITE, 0, 1, data);
+	job.io.lease = &lease;
+	start_job(&job, &user);
+	poll_until(&ring_was_refused);
+	lease = 0;
+	ring_is_refused = false;
+	poll_until(&job.is_over);
+	assert_int_equal(job.status, KW_STATUS_CANCELLED);
+	assert_file_holds(&disk, kw_bdev_zeros(), SECTOR);
+	delete_disk(&disk, &user);
+}
+
 #define engine_test(test, engine) \
 	{#test " (" engine ")", test, embed_reactor, leave_reactor, engine}
 #define both_engines(test) engine_test(test, "aio"), engine_test(test, "uring")
@@ -335,8 +429,12 @@ int main(void)
 		both_engines(more_io_than_the_ring_holds_waits_or_is_cancelled_by_closing),
 		both_engines(flush_and_fua_sync_a_cached_file),
 		both_engines(after_a_failed_write_back_no_sync_succeeds),
+		both_engines(a_flush_does_not_count_on_a_sync_that_began_before_it),
 		both_engines(a_read_past_a_truncation_fails_and_spoils_no_flush),
 		both_engines(a_write_without_room_fails_and_spoils_no_flush),
+		both_engines(a_write_whose_lease_ends_while_it_waits_never_lands),
+		engine_test(a_write_whose_lease_ends_while_the_kernel_refuses_it_never_lands,
+			    "uring"),
 		embedded_test(a_hung_file_holds_up_no_other_and_is_fenced_when_deleted),
 	};
 

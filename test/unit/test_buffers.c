@@ -1,4 +1,5 @@
 #include "embedded.h"
+#include "net/peer_memory.h"
 
 #define POOL_COUNT 16
 #define RESERVE (POOL_COUNT / 8)
@@ -243,6 +244,37 @@ static void under_random_use_every_request_is_served(void **state)
 	exhaust_pool();
 }
 
+static void a_peers_own_reserve_serves_its_waiters_one_at_a_time(void **state)
+{
+	struct kw_peer_memory memory = {0};
+	struct user *late = exhaust_pool();
+	struct request *first = ask(late, 0, SMALL);
+	struct request *second = ask(late, 1, SMALL);
+
+	/* This one's buffer will come back for its waiter. */
+	assert_true(ask(&users[1], 1, SMALL)->waiting);
+	assert_null(kw_peer_offer_reserve(&memory, &users[1].share));
+
+	assert_ptr_equal(kw_peer_offer_reserve(&memory, &late->share), &first->waiter);
+	first->waiting = false;
+	assert_null(kw_peer_offer_reserve(&memory, &late->share));
+	kw_peer_put_buffer(&memory, &late->share, KW_BUFFER_RESERVE, memory.reserve, SMALL);
+	assert_ptr_equal(kw_peer_offer_reserve(&memory, &late->share), &second->waiter);
+	second->waiting = false;
+}
+
+static void a_peer_stalls_only_on_a_pools_buffer_and_after_whole_periods(void **state)
+{
+	const uint8_t since = UINT8_MAX;
+	struct kw_peer_memory memory = {.round = since};
+
+	for (int i = 0; i <= KW_PEER_STALL_PERIODS; i++, memory.round++)
+		assert_false(kw_peer_is_stalling(&memory, KW_BUFFER_POOL, since));
+	assert_true(kw_peer_is_stalling(&memory, KW_BUFFER_POOL, since));
+	assert_false(kw_peer_is_stalling(&memory, KW_BUFFER_RESERVE, since));
+	assert_false(kw_peer_is_stalling(&memory, KW_BUFFER_SPILL, since));
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -253,6 +285,8 @@ int main(void)
 		pool_test(a_deep_queue_takes_turns_with_a_shallow_one),
 		pool_test(cancelling_lets_the_next_request_through),
 		pool_test(under_random_use_every_request_is_served),
+		pool_test(a_peers_own_reserve_serves_its_waiters_one_at_a_time),
+		cmocka_unit_test(a_peer_stalls_only_on_a_pools_buffer_and_after_whole_periods),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,7 @@
 /* The record, the host's view of a target's file, and both parsers on damaged files. */
+#include "config/json_text.h"
+#include "config/plan.h"
 #include "config/record.h"
-#include "config/source.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -57,7 +58,7 @@ static void assert_saved(enum kw_record_section section, const char *expected)
 {
 	json_t *calls = json_array();
 
-	assert_int_equal(kw_record_save(section, calls), 0);
+	assert_int_equal(kw_record_save(section, false, calls), 0);
 	assert_json(calls, expected);
 	json_decref(calls);
 }
@@ -109,7 +110,8 @@ static void a_host_skips_front_ends_and_nothing_else(void **state)
 
 	assert_int_equal(load_for_host(mixed, &err), 0);
 	assert_int_equal(probes, 1);
-	assert_int_equal(load_for_host("[TargetNode1]\nLUN0 a\n[Transport]\nType FC\n", &err), 0);
+	assert_int_equal(load_for_host("[PortalGroup1]\nPortal a b\n[Transport]\nType FC\n", &err),
+			 0);
 	assert_int_equal(load_for_host("[Pmem]\nBlk a b\n", &err), -1);
 	assert_non_null(strstr(err.message, "line 1: bdev_pmem_create: Method not found"));
 }
@@ -177,6 +179,70 @@ static void damage_is_refused_with_its_line(void **state)
 	check_damage(ini_sample, kw_ini_translate);
 }
 
+static json_malloc_t allocate;
+static size_t allocations;
+static size_t failing_allocation;
+
+static void *allocate_or_fail(size_t size)
+{
+	return allocate(++allocations == failing_allocation ? SIZE_MAX / 2 : size);
+}
+
+/* NULL if it is refused. */
+static json_t *translate_failing(const struct kw_source *source, size_t nth)
+{
+	json_t *calls = json_array();
+	struct kw_error err;
+
+	allocations = 0;
+	failing_allocation = nth;
+
+	int status = kw_config_translate(source, calls, &err);
+
+	failing_allocation = 0;
+	if (status == 0)
+		return calls;
+	assert_int_equal(err.code, -ENOMEM);
+	json_decref(calls);
+	return NULL;
+}
+
+static void check_whole_or_refused(const struct kw_source *source, size_t first_failing)
+{
+	json_t *whole = translate_failing(source, 0);
+	size_t count = allocations;
+
+	assert_non_null(whole);
+	assert_true(first_failing < count);
+	for (size_t nth = first_failing; nth <= count; nth++) {
+		json_t *calls = translate_failing(source, nth);
+
+		assert_true(!calls || json_equal(calls, whole));
+		json_decref(calls);
+	}
+	json_decref(whole);
+}
+
+static void a_translation_is_whole_or_refused(void **state)
+{
+	static char nvmet_sample[] =
+		"{\"subsystems\": [{\"nqn\": \"n\", \"attr\": {\"cntlid_min\": 9}}]}";
+	struct kw_source nvmet = {"nvmet", nvmet_sample, strlen(nvmet_sample)};
+	struct kw_source ini = {"ini", (char *)ini_sample, strlen(ini_sample)};
+	struct kw_error err;
+	json_free_t release;
+	char *plain;
+
+	json_get_alloc_funcs(&allocate, &release);
+	json_set_alloc_funcs(allocate_or_fail, release);
+	/* The reader's own allocations are left alone: none of them may be that large. */
+	json_decref(kw_json_parse_source(&nvmet, &plain, &err));
+	free(plain);
+	check_whole_or_refused(&nvmet, allocations + 1);
+	check_whole_or_refused(&ini, 1);
+	json_set_alloc_funcs(allocate, release);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -184,6 +250,7 @@ int main(void)
 		cmocka_unit_test(a_host_skips_front_ends_and_nothing_else),
 		cmocka_unit_test(ini_values_become_parameters),
 		cmocka_unit_test(damage_is_refused_with_its_line),
+		cmocka_unit_test(a_translation_is_whole_or_refused),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -229,6 +229,40 @@ static void a_bdev_splits_at_the_limit_and_at_boundaries(void **state)
 	drive_discard();
 }
 
+static void a_bdev_gives_the_drives_own_answer_to_flush_and_fua(void **state)
+{
+	const kw_status failures[] = {
+		KW_STATUS_MEDIA(NVME_SC_WRITE_FAULT) | NVME_SC_DNR,
+		NVME_SC_CAP_EXCEEDED | NVME_SC_DNR,
+	};
+	const enum kw_io_type types[] = {KW_IO_FLUSH, KW_IO_WRITE, KW_IO_WRITE_ZEROES};
+
+	drive_plug(&(struct drive_model){0});
+	call("bdev_nvme_attach_controller",
+	     json_pack("{ss ss ss}", "name", "Sim", "trtype", "PCIe", "traddr", DRIVE_ADDRESS));
+
+	struct user user = open_user("Simn1");
+
+	for (size_t i = 0; i < KW_COUNT_OF(types); i++) {
+		void *data = types[i] == KW_IO_WRITE ? arena : NULL;
+		uint16_t flags = types[i] == KW_IO_FLUSH ? 0 : KW_IO_FUA;
+
+		for (size_t j = 0; j < KW_COUNT_OF(failures); j++) {
+			drive_set_faults((struct drive_faults){.io_status = failures[j]});
+			assert_int_equal(run_io(&user, types[i], flags, 0, 1, data), failures[j]);
+		}
+		drive_set_faults((struct drive_faults){0});
+		assert_int_equal(run_io(&user, types[i], flags, 0, 1, data), NVME_SC_SUCCESS);
+	}
+	assert_int_equal(drive_observe().flushes, 1);
+	assert_int_equal(drive_observe().forced_writes, 2);
+
+	close_user(&user);
+	call("bdev_nvme_detach_controller", json_pack("{ss}", "name", "Sim"));
+	await(!drive_observe().is_open);
+	drive_discard();
+}
+
 int main(int argc, char **argv)
 {
 	const struct CMUnitTest tests[] = {
@@ -240,6 +274,7 @@ int main(int argc, char **argv)
 		embedded_test(a_buffer_may_span_two_regions),
 		embedded_test(more_bounced_requests_than_buffers_all_end),
 		embedded_test(a_bdev_splits_at_the_limit_and_at_boundaries),
+		embedded_test(a_bdev_gives_the_drives_own_answer_to_flush_and_fua),
 	};
 
 	cmocka_set_test_filter(argv[1]);

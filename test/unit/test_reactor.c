@@ -1,5 +1,6 @@
 /* One reactor's loop, stepped by the test. */
 #include "embedded.h"
+#include "reactor/internal.h"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -225,6 +226,87 @@ static void note_drained(struct kw_task *task)
 	note('g');
 }
 
+struct source {
+	struct kw_watch watch;
+	unsigned int arrivals;
+	unsigned int tries;
+};
+
+static bool take_arrival(struct source *source)
+{
+	eventfd_t count = 0;
+
+	eventfd_read(source->watch.fd, &count);
+	source->arrivals += count;
+	return count > 0;
+}
+
+static void source_ready(struct kw_watch *watch, uint32_t events)
+{
+	take_arrival(KW_CONTAINER_OF(watch, struct source, watch));
+}
+
+static bool try_source(struct kw_watch *watch)
+{
+	struct source *source = KW_CONTAINER_OF(watch, struct source, watch);
+
+	source->tries++;
+	return take_arrival(source);
+}
+
+static void deliver(struct source *source)
+{
+	unsigned int before = source->arrivals;
+
+	eventfd_write(source->watch.fd, 1);
+	while (source->arrivals == before)
+		kw_reactor_poll();
+}
+
+/* Returns once the reactor has read it without asking epoll. */
+static void make_hot(struct source *source)
+{
+	for (unsigned int before = source->tries; source->tries == before;) {
+		deliver(source);
+		kw_reactor_poll();
+	}
+}
+
+static void a_lone_watch_is_polled_only_while_it_is_busy_and_alone(void **state)
+{
+	struct source busy = {.watch = {.ready = source_ready, .try_read = try_source}};
+	struct source quiet = busy;
+
+	/* So that two passes fit in a period on however slow a machine. */
+	kw_this_reactor()->epoll_period_ticks = kw_ticks_from_ms(5);
+	kw_this_reactor()->spin_ticks = kw_ticks_from_ms(5);
+	assert_int_equal(kw_watch_start(&busy.watch, eventfd(0, EFD_NONBLOCK), EPOLLIN), 0);
+	assert_int_equal(kw_watch_start(&quiet.watch, eventfd(0, EFD_NONBLOCK), EPOLLIN), 0);
+	make_hot(&busy);
+	deliver(&quiet);
+	busy.tries = 0;
+	for (int i = 0; i < 100; i++)
+		assert_false(kw_reactor_poll());
+	assert_int_equal(busy.tries + quiet.tries, 0);
+
+	make_hot(&busy);
+	usleep(10000);
+	busy.tries = 0;
+	for (int i = 0; i < 100; i++)
+		kw_reactor_poll();
+	assert_int_equal(busy.tries, 0);
+
+	make_hot(&busy);
+	kw_watch_stop(&busy.watch);
+	busy.tries = 0;
+	for (int i = 0; i < 100; i++)
+		kw_reactor_poll();
+	assert_int_equal(busy.tries, 0);
+	kw_watch_stop(&quiet.watch);
+	close(busy.watch.fd);
+	close(quiet.watch.fd);
+}
+
 static void a_gate_drains_once_closed_and_empty(void **state)
 {
 	struct kw_gate gate = {.drained.run = note_drained};
@@ -351,6 +433,7 @@ int main(void)
 		embedded_test(flushing_runs_only_deferred_tasks),
 		embedded_test(a_callback_can_stop_what_was_due_next),
 		embedded_test(a_watch_is_level_triggered),
+		embedded_test(a_lone_watch_is_polled_only_while_it_is_busy_and_alone),
 		embedded_test(a_gate_drains_once_closed_and_empty),
 		embedded_test(timers_fire_in_order_and_never_early),
 		embedded_test(an_idle_reactor_sleeps),

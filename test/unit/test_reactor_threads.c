@@ -7,23 +7,7 @@
 #define SENDERS 4
 #define MESSAGES_EACH 5000
 
-static int start_reactors(void **state)
-{
-	struct kw_reactor_options options = {0};
-	struct kw_error err;
-	int cpu = sched_getcpu();
-
-	CPU_SET(cpu, &options.cpus);
-	return kw_reactors_start(&options, &err);
-}
-
-static int stop_reactors(void **state)
-{
-	kw_reactors_stop();
-	return 0;
-}
-
-#define threaded_test(test) cmocka_unit_test_setup_teardown(test, start_reactors, stop_reactors)
+#define threaded_test(test) cmocka_unit_test_setup_teardown(test, start_one_reactor, stop_reactors)
 
 struct whereabouts {
 	struct kw_reactor *reactor;

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import sanitizers
-from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce
+from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce, vhost
 from lab.drives import Drives
 
 LOGS = pytest.StashKey[dict]()
@@ -108,6 +108,33 @@ def target(start_target):
 
 
 @pytest.fixture
+def start_outer_target(request, tmp_path):
+    """Starts nvmf_tgt outside the guest. All of a test's have one folder for vhost's sockets."""
+    with contextlib.ExitStack() as teardown:
+        folder = Path(teardown.enter_context(tempfile.TemporaryDirectory(prefix="keelway-")))
+
+        def start(*args):
+            target = vhost.OuterTarget(folder, *args, env=sanitizers.environment(tmp_path))
+            teardown.callback(target.close)
+            request.node.stash.setdefault(LOGS, {})[f"nvmf_tgt {target.pid}"] = target.log
+            target.wait_ready()
+            return target
+
+        yield start
+    if reports := sanitizers.reports(tmp_path):
+        pytest.fail("\n".join(reports), pytrace=False)
+
+
+@pytest.fixture
+def ports(request, guest, start_outer_target):
+    """For vhost-user devices. They are unplugged before their targets stop."""
+    ports = vhost.Ports(guest)
+    yield ports
+    if not _failed(request):
+        ports.unplug_all()
+
+
+@pytest.fixture
 def linux(request, guest, start_target):
     """Linux's host. It depends on start_target so that it disconnects before the targets stop."""
     host = LinuxHost(guest)
@@ -127,6 +154,11 @@ def drives(guest):
 def pytest_itemcollected(item):
     # This comes after any mark of the test's own, and so yields to it.
     item.add_marker(pytest.mark.timeout(TEST_TIMEOUT_S))
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the modules that use the default machine first, so that they share one boot."""
+    items.sort(key=lambda item: hasattr(item.module, "machine"))
 
 
 @pytest.hookimpl(wrapper=True)

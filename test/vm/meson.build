@@ -1,7 +1,13 @@
+# Tests start it many times under emulation, so it loads neither our library nor a sanitizer.
 executable(
   'rdma_probe',
   'rdma_probe.c',
-  dependencies: [keelway_dep, dependency('libibverbs'), dependency('librdmacm')],
+  dependencies: [
+    keelway_dep.partial_dependency(compile_args: true, includes: true),
+    dependency('libibverbs'),
+    dependency('librdmacm'),
+  ],
+  override_options: ['b_sanitize=none'],
 )
 
 executable(

@@ -15,10 +15,10 @@
  *
  * Receives are posted only by `receive`, so without that step the target cannot answer.
  */
-#include "net/net.h"
 #include "spec/spec.h"
 
 #include <err.h>
+#include <netdb.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
 #include <signal.h>
@@ -84,14 +84,15 @@ static void prepare(const char *host, const char *port)
 		.cap = {MAX_CAPSULES, 1, 1, 1},
 		.qp_type = IBV_QPT_RC,
 	};
-	union kw_address peer;
-	struct kw_error error;
+	struct addrinfo numeric = {.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV};
+	struct addrinfo *peer;
 
-	if (kw_address_resolve(&peer, AF_UNSPEC, host, port, &error) < 0)
-		errx(2, "%s", error.message);
+	if (getaddrinfo(host, port, &numeric, &peer) != 0)
+		errx(2, "'%s' and '%s' are not an address and a port", host, port);
 	if (rdma_create_id(rdma_create_event_channel(), &id, NULL, RDMA_PS_TCP) != 0)
 		err(1, "rdma_create_id");
-	expect(rdma_resolve_addr(id, NULL, &peer.any, TIMEOUT_MS), RDMA_CM_EVENT_ADDR_RESOLVED);
+	expect(rdma_resolve_addr(id, NULL, peer->ai_addr, TIMEOUT_MS), RDMA_CM_EVENT_ADDR_RESOLVED);
+	freeaddrinfo(peer);
 	expect(rdma_resolve_route(id, TIMEOUT_MS), RDMA_CM_EVENT_ROUTE_RESOLVED);
 	if (rdma_create_qp(id, NULL, &wanted) != 0)
 		err(1, "rdma_create_qp");

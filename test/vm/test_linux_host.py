@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import wait_until
+from harness import ROOT, wait_until
 from harness.fio import Pattern
 from lab.fio import KernelFio
 from lab.linux_host import HOST_NQN
@@ -228,6 +228,32 @@ def test_reset_under_io(guest, backing, linux, target, fabric):
     load.wait_for_writes(target)
     load.finish(backing)
     round_trip(guest, controller.disk())
+
+
+def fail_an_upgrade(guest, target):
+    script = f"""
+import types
+from harness.handover import Successor
+Successor(types.SimpleNamespace(socket_path="{target.socket_path}")).pause_the_target()
+"""
+    guest.run(["python3", "-S", "-c", script], cwd=ROOT / "test/functional")
+    target.wait_ready()
+
+
+@pytest.mark.sanitize
+def test_rdma_comes_back_after_an_upgrade_and_a_failed_one(guest, backing, linux, target):
+    controller = linux.connect(backing.serve(target, RDMA))
+    load = Load(guest, controller.disk())
+    load.wait_for_writes(target)
+    # The second is the answer to a host that comes back while the upgrade is under way.
+    guest.expect_warnings(*OUTAGE_WARNINGS, "Connect rejected: status 28 ", "rdma connection est")
+    for upgrade in (lambda: fail_an_upgrade(guest, target), target.upgrade):
+        upgrade()
+        load.wait_for_writes(target)
+    load.finish(backing)
+    round_trip(guest, controller.disk())
+    assert target.log().count("Listening for NVMe/RDMA") == 2
+    assert "cannot come back" not in target.log()
 
 
 @pytest.mark.parametrize(

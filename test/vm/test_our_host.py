@@ -83,6 +83,45 @@ def test_fio_against_linux(guest):
     linux_target.remove_all()
 
 
+def test_rdma_and_tcp_paths_follow_linux_ana_states(guest, target):
+    def states():
+        paths = host.bdevs(target)["Nvme0n1"]["driver_specific"]["nvme"]
+        return [path["ns_data"]["ana_state"].replace("_", "-") for path in paths]
+
+    def wait_for_writes():
+        before = path.read_bytes()
+        wait_until(lambda: load.is_running() and path.read_bytes() != before, 120, what="writes")
+
+    # Linux logs each read and write that it refuses for its ANA state.
+    guest.expect_warnings("nvmet_tcp: failed cmd .* opcode [12],")
+    path, linux_target = new_disk(guest), LinuxTarget(guest)
+    rdma = linux_target.export(path, "RDMA")
+    exports = (rdma, linux_target.add_port(rdma.nqn, "TCP"))
+    calls = [host.options(**PATIENT), *map(fio.attach, exports)]
+    # With this kind of header, every pass changes the file.
+    job = {"filename": "Nvme0n1", "rw": "randwrite", "size": 256 * KIB, "iodepth": 8}
+    job |= {"loops": 10**6, "verify": "crc32c", "verify_fatal": 1, "verify_state_save": 0}
+    load = EngineFio(guest, calls, {"load": job})
+    for method, params in calls:
+        target.rpc(method, **params)
+    wait_for_writes()
+
+    for wanted in (
+        ["inaccessible", "non-optimized"],
+        ["change", "change"],
+        ["optimized", "persistent-loss"],
+    ):
+        for export, state in zip(exports, wanted, strict=True):
+            linux_target.set_ana_state(export, state)
+        wait_until(lambda wanted=wanted: states() == wanted, what=f"states {wanted}")
+        if "change" not in wanted:
+            wait_for_writes()
+    (result,) = load.interrupt()
+    assert result["read"]["io_bytes"] > 0
+    target.rpc("bdev_nvme_detach_controller", name="Nvme0")
+    linux_target.remove_all()
+
+
 def test_the_latency_example(guest, target, tmp_path):
     folder = guest.shared / tmp_path.name
     folder.mkdir()
@@ -193,7 +232,7 @@ def test_refusals_options_and_a_silent_target_leave_nothing_behind(guest, start_
     initiator.rpc("bdev_nvme_set_options", **PATIENT, rdma_max_cq_size=10)
     with pytest.raises(RpcError, match="too few; check rdma_max_cq_size"):
         host.attach(initiator, export)
-    descriptors = len(guest.listdir(f"/proc/{initiator.pid}/fd"))
+    descriptors = len(initiator.descriptors())
 
     tuning = {"transport_tos": 32, "transport_ack_timeout": 18, "transport_retry_count": 6}
     initiator.rpc(
@@ -225,7 +264,7 @@ def test_refusals_options_and_a_silent_target_leave_nothing_behind(guest, start_
         lambda: [kind for kind, _ in resources(guest, initiator.pid)] in ([], ["pd"]),
         what="the device's objects to go",
     )
-    assert len(guest.listdir(f"/proc/{initiator.pid}/fd")) <= descriptors
+    assert len(initiator.descriptors()) <= descriptors
 
     # An idle host must not hold up the removal.
     soft_roce.remove(guest)

@@ -237,6 +237,8 @@ def test_a_silent_drive_is_aborted_then_reset_then_io_fails(guest, drives, linux
         assert failure(nvme_io(guest, "read", disk, 0, 64 * KIB))
     drives.throttle(PLAIN, 0)
     assert trace.text().index("NVME_ADM_CMD_ABORT") < trace.text().index("pci_nvme_mmio_stopped")
+    # That would freeze QEMU until the throttle let the read through.
+    assert "NVME_ADM_CMD_DELETE_SQ" not in trace.text()
 
     host.wait_for_state(target, "enabled")
     round_trip(guest, disk, PLAIN)

@@ -27,7 +27,7 @@ def serve(target, **options):
 
 def resources(guest, target):
     devices = json.loads(guest.run("rdma -j resource"))
-    return devices, len(guest.listdir(f"/proc/{target.pid}/fd"))
+    return devices, len(target.descriptors())
 
 
 def device_stats(target):
@@ -179,14 +179,27 @@ def test_two_devices_and_tcp_serve_one_subsystem_and_a_device_may_leave(guest, t
 
 def test_the_only_device_may_leave_and_come_back(guest, target):
     export = serve(target)
-    baseline = len(guest.listdir(f"/proc/{target.pid}/fd"))
+    baseline = len(target.descriptors())
     soft_roce.remove(guest)
     with pytest.raises(RpcError, match="no RDMA device has that address"):
         listen(target, replace(export, port=4421))
     soft_roce.add(guest)
     wait_until(lambda: "rxe0" in device_stats(target))
-    assert len(guest.listdir(f"/proc/{target.pid}/fd")) == baseline
+    assert len(target.descriptors()) == baseline
     check_io(guest, export, controller(guest, export))
+
+
+@pytest.mark.sanitize
+def test_an_upgrade_keeps_a_listener_that_cannot_listen(guest, target):
+    first = serve(target)
+    second = listen(target, replace(first, address=soft_roce.add(guest, 1)))
+    guest.run("rdma link delete rxe1")
+    target.upgrade()
+    assert f"upgrade: cannot listen for RDMA on {second.address}" in target.log()
+    check_io(guest, first, controller(guest, first))
+    soft_roce.add(guest, 1)
+    wait_until(lambda: "rxe1" in device_stats(target))
+    check_io(guest, second, controller(guest, second))
 
 
 @pytest.mark.parametrize("batching", [True, False])
@@ -258,3 +271,24 @@ def test_a_driver_that_cannot_invalidate_or_resize_serves_linux(guest, start_tar
     # Once for each completion queue: the admin queue's, and the I/O queue's.
     assert target.log().count("refuses to invalidate") == 2
     assert not complaints(target)
+
+
+@pytest.mark.sanitize
+def test_writes_keep_their_data_when_more_wait_for_a_limit_than_there_are_receives(guest, target):
+    export = serve(target, **RECEIVE_MODES["shared"])
+    target.rpc("bdev_set_qos_limit", name="Malloc0", w_mbytes_per_sec=1)
+    admin = controller(guest, export)
+    check_io(guest, export, admin)
+
+    # The writes wait behind three copies, of a second each.
+    copies = send(nvme.copy(16384, [(8192, 2048)]), in_capsule=True) * 3
+    pages = [os.urandom(4 * KIB) for _ in range(12)]
+    writes = [send(nvme.write(8 * n, page), in_capsule=True)[0] for n, page in enumerate(pages)]
+    steps = [step.replace("send=", "deliver=") for step in copies + writes]
+    steps += ["pause", *["receive"] * 15, *ask(nvme.read(0, 48 * KIB)), f"show={48 * KIB}"]
+    queue = io_queue(guest, export, admin, *steps, qid=next(queue_ids))
+    other = io_queue(guest, export, admin, *ask(nvme.read(0, 512)), qid=next(queue_ids))
+    assert other.statuses == [0, 0]
+    target.rpc("bdev_set_qos_limit", name="Malloc0", w_mbytes_per_sec=0)
+    queue.finish()
+    assert (queue.statuses, queue.memory) == ([0] * 17, [b"".join(pages)])

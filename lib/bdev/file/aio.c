@@ -92,6 +92,8 @@ static int start(void *context, struct kw_io *const *ios, unsigned int count)
 		io_set_eventfd(&iocbs[i], ring->event_fd);
 		pointers[i] = &iocbs[i];
 	}
+	if (kw_unlikely(kw_file_has_stale_io((const void *)ios, count)))
+		return -ECANCELED;
 	return io_submit(ring->context, count, pointers);
 }
 

@@ -12,14 +12,23 @@ static int result_of(int returned)
 	return returned < 0 ? -errno : 0;
 }
 
-static int transfer(int fd, bool is_read, const struct iovec *iov, int iov_count, uint64_t offset,
+static bool is_stale(const struct kw_io *io)
+{
+	return kw_file_has_stale_io(&io, 1);
+}
+
+static int transfer(const struct kw_io *io, const struct iovec *iov, int iov_count, uint64_t offset,
 		    uint64_t length)
 {
+	int fd = kw_file_of(io->channel->bdev)->fd;
+	bool is_read = io->type == KW_IO_READ;
 	struct iovec rest;
 	uint64_t done = 0;
 	const struct iovec *next = iov;
 
 	while (done < length) {
+		if (is_stale(io))
+			return -ECANCELED;
 		off_t position = (off_t)(offset + done);
 		ssize_t moved = is_read ? preadv(fd, next, iov_count, position)
 					: pwritev(fd, next, iov_count, position);
@@ -41,7 +50,7 @@ static int transfer(int fd, bool is_read, const struct iovec *iov, int iov_count
 	return 0;
 }
 
-static int write_zeros(int fd, uint64_t offset, uint64_t length)
+static int write_zeros(const struct kw_io *io, uint64_t offset, uint64_t length)
 {
 	int result = 0;
 
@@ -49,15 +58,18 @@ static int write_zeros(int fd, uint64_t offset, uint64_t length)
 		struct iovec zeros = {kw_bdev_zeros(),
 				      KW_MIN(length - done, (uint64_t)KW_BUFFER_MAX)};
 
-		result = transfer(fd, false, &zeros, 1, offset + done, zeros.iov_len);
+		result = transfer(io, &zeros, 1, offset + done, zeros.iov_len);
 	}
 	return result;
 }
 
-static int allocate(const struct kw_file *file, int mode, uint64_t offset, uint64_t length)
+static int allocate(const struct kw_io *io, int mode, uint64_t offset, uint64_t length)
 {
-	return result_of(
-		fallocate(file->fd, mode | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length));
+	int fd = kw_file_of(io->channel->bdev)->fd;
+
+	if (is_stale(io))
+		return -ECANCELED;
+	return result_of(fallocate(fd, mode | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)length));
 }
 
 /* EINVAL is a block device's answer to a range that is not made of its own sectors. */
@@ -67,16 +79,16 @@ static bool is_unsupported(int result)
 }
 
 /* On a block device both modes give zeros too: the second is the same as BLKZEROOUT. */
-static int zero(const struct kw_file *file, bool may_unmap, uint64_t offset, uint64_t length)
+static int zero(const struct kw_io *io, bool may_unmap, uint64_t offset, uint64_t length)
 {
 	int result = -EOPNOTSUPP;
 
 	if (may_unmap)
-		result = allocate(file, FALLOC_FL_PUNCH_HOLE, offset, length);
+		result = allocate(io, FALLOC_FL_PUNCH_HOLE, offset, length);
 	if (is_unsupported(result))
-		result = allocate(file, FALLOC_FL_ZERO_RANGE, offset, length);
+		result = allocate(io, FALLOC_FL_ZERO_RANGE, offset, length);
 	if (is_unsupported(result))
-		result = write_zeros(file->fd, offset, length);
+		result = write_zeros(io, offset, length);
 	return result;
 }
 
@@ -102,17 +114,19 @@ static int operate(const struct kw_file *file, const struct kw_io *io)
 	uint64_t length = kw_io_bytes(io);
 
 	switch (io->type) {
-	case KW_IO_COMPARE: /* The layer refuses it. */
+	case KW_IO_COMPARE: /* The layer emulates these. */
+	case KW_IO_COMPARE_AND_WRITE:
+	case KW_IO_COPY:
 		return -EOPNOTSUPP;
 	case KW_IO_READ:
 	case KW_IO_WRITE:
-		return transfer(file->fd, io->type == KW_IO_READ, io->iov, io->iov_count, offset,
-				length);
+		return transfer(io, io->iov, io->iov_count, offset, length);
 	case KW_IO_UNMAP:
-		return file->is_device ? discard(file, offset, length)
-				       : zero(file, true, offset, length);
+		if (!file->is_device)
+			return zero(io, true, offset, length);
+		return is_stale(io) ? -ECANCELED : discard(file, offset, length);
 	case KW_IO_WRITE_ZEROES:
-		return zero(file, io->flags & KW_IO_MAY_UNMAP, offset, length);
+		return zero(io, io->flags & KW_IO_MAY_UNMAP, offset, length);
 	case KW_IO_FLUSH:
 		break;
 	}
@@ -123,18 +137,24 @@ static int operate(const struct kw_file *file, const struct kw_io *io)
  * Linux reports a failed write-back to one caller, and forgets the data. Any other sync, whether
  * later or at the same time, would then succeed and vouch for writes that are gone.
  */
-static int sync_page_cache(struct kw_file *file)
+static int sync_in_turn(struct kw_file *file)
 {
+	uint64_t begun_before = file->syncs_begun;
+	int result = 0;
+
 	pthread_mutex_lock(&file->sync_lock);
-
-	int result = result_of(fdatasync(file->fd));
-
+	/* One that began while we waited has covered our writes too. */
+	if (file->syncs_begun == begun_before) {
+		file->syncs_begun++;
+		result = result_of(fdatasync(file->fd));
+	}
 	if (result < 0 && !file->lost_writes)
 		kw_log(KW_LOG_ERROR,
 		       "bdev '%s': cached writes to %s may be lost (%s); every flush and FUA will "
 		       "fail until the bdev is deleted and created again",
 		       file->bdev.info.name, file->filename, kw_strerror(result));
-	file->lost_writes |= result < 0;
+	if (result < 0)
+		file->lost_writes = true;
 	if (result == 0 && file->lost_writes)
 		result = -EIO;
 	pthread_mutex_unlock(&file->sync_lock);
@@ -149,5 +169,5 @@ int kw_file_execute(const struct kw_io *io)
 	/* A read-only file system may have no way to sync. */
 	if (result < 0 || !kw_file_must_sync(io) || file->bdev.info.read_only)
 		return result;
-	return file->direct ? result_of(fdatasync(file->fd)) : sync_page_cache(file);
+	return kw_file_is_bare_drive(file) ? result_of(fdatasync(file->fd)) : sync_in_turn(file);
 }

@@ -1,6 +1,8 @@
 /* Opens a file or a block device as a bdev, and finds out what it can do. */
 #include "bdev/file/file.h"
 
+#include "handover/handover.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -22,19 +24,7 @@
 #define MAX_TRANSFER_SIZE (32 * KW_MIB)
 #define MAX_RANGE_SIZE (256 * KW_MIB)
 #define MACHINE_ID_SIZE 256
-
-/* False if there is no such file, or it is empty. */
-static bool read_line(const char *path, char *line, int size)
-{
-	FILE *stream = fopen(path, "re");
-	bool found = stream && fgets(line, size, stream);
-
-	if (stream)
-		fclose(stream);
-	if (found)
-		*strchrnul(line, '\n') = '\0';
-	return found && line[0] != '\0';
-}
+#define KEPT_NAME "the file of bdev '%s'"
 
 /* Opening */
 
@@ -154,7 +144,6 @@ static void choose_caching(struct kw_file *file)
 			    file->bdev.info.block_size % alignment == 0;
 
 	file->direct = suits_blocks && fcntl(file->fd, F_SETFL, O_DIRECT) == 0;
-	file->needs_workers = !file->direct && file->engine->blocks_if_buffered;
 	if (file->direct)
 		file->bdev.limits.buffer_alignment = alignment;
 	else
@@ -176,7 +165,7 @@ static uint64_t read_queue_limit(dev_t device, const char *name)
 	for (size_t i = 0; i < KW_COUNT_OF(folders); i++) {
 		snprintf(path, sizeof(path), "/sys/dev/block/%u:%u/%s/%s", major(device),
 			 minor(device), folders[i], name);
-		if (read_line(path, line, sizeof(line)))
+		if (kw_read_first_line(path, line, sizeof(line)))
 			return strtoull(line, NULL, 10);
 	}
 	return 0;
@@ -239,23 +228,68 @@ static void derive_uuid(uint8_t uuid[16], const char *path)
 	char machine[MACHINE_ID_SIZE] = "";
 	char identity[MACHINE_ID_SIZE + PATH_MAX];
 
-	if (!read_line("/etc/machine-id", machine, sizeof(machine)) &&
-	    !read_line("/var/lib/dbus/machine-id", machine, sizeof(machine)))
+	if (!kw_read_first_line("/etc/machine-id", machine, sizeof(machine)) &&
+	    !kw_read_first_line("/var/lib/dbus/machine-id", machine, sizeof(machine)))
 		gethostname(machine, sizeof(machine) - 1);
 	snprintf(identity, sizeof(identity), "%s:%s", machine, path);
 	kw_bdev_derive_uuid(uuid, "file", identity, strlen(identity));
 }
 
+/* Live upgrade */
+
+json_t *kw_file_offer(const struct kw_bdev *bdev, struct kw_error *err)
+{
+	const struct kw_file *file = kw_file_of(bdev);
+
+	return json_pack("{sb sb si si si sb si}", "is_device", file->is_device, "direct",
+			 file->direct, "alignment", bdev->limits.buffer_alignment, "sector_size",
+			 file->sector_size, "physical_block_size", bdev->info.physical_block_size,
+			 "can_unmap", bdev->info.can_unmap, "unmap_granularity",
+			 bdev->info.unmap_granularity);
+}
+
+/* The predecessor is using the file, whose name and size may have changed: so nothing is probed. */
+static int inherit(struct kw_file *file, struct kw_error *err)
+{
+	struct kw_bdev_info *info = &file->bdev.info;
+	int is_device;
+	int direct;
+	int can_unmap;
+
+	if (json_unpack(kw_bdev_offered(info->name, info), "{sb sb si si si sb si}", "is_device",
+			&is_device, "direct", &direct, "alignment",
+			&file->bdev.limits.buffer_alignment, "sector_size", &file->sector_size,
+			"physical_block_size", &info->physical_block_size, "can_unmap", &can_unmap,
+			"unmap_granularity", &info->unmap_granularity) != 0 ||
+	    info->block_size == 0 || (is_device && file->sector_size == 0))
+		return kw_fail(err, -EPROTO, "the offer of bdev '%s' cannot be read", info->name);
+	file->is_device = is_device;
+	file->direct = direct;
+	info->can_unmap = can_unmap;
+	info->unmap_zeroes = can_unmap && !is_device;
+	return 0;
+}
+
+/* A failed write-back that no sync has met yet stays with the descriptor. */
+json_t *kw_file_pack(struct kw_bdev *bdev)
+{
+	return kw_file_of(bdev)->lost_writes ? json_pack("{sb}", "lost_writes", true) : json_null();
+}
+
+int kw_file_unpack(struct kw_bdev *bdev, json_t *content)
+{
+	kw_file_of(bdev)->lost_writes = json_is_true(json_object_get(content, "lost_writes"));
+	return 0;
+}
+
 /* Handlers */
 
-/* Runs without the control lock, since any of these calls may wait for a device. */
-static int prepare(struct kw_file *file, char lasting_path[PATH_MAX], struct kw_error *err)
+static int open_and_probe(struct kw_file *file, char lasting_path[PATH_MAX], struct kw_error *err)
 {
 	struct kw_bdev *bdev = &file->bdev;
 	struct stat status;
 
-	if (kw_workers_start(err) < 0 || kw_file_probe(file->engine, err) < 0 ||
-	    open_file(file, &status, err) < 0 || set_geometry(file, err) < 0)
+	if (open_file(file, &status, err) < 0 || set_geometry(file, err) < 0)
 		return -1;
 	if (!find_lasting_path(file, lasting_path))
 		return refuse_open(file, errno, err);
@@ -263,6 +297,22 @@ static int prepare(struct kw_file *file, char lasting_path[PATH_MAX], struct kw_
 		derive_uuid(bdev->info.uuid, lasting_path);
 	choose_caching(file);
 	find_unmap(file, &status);
+	return 0;
+}
+
+/* Runs without the control lock, since any of these calls may wait for a device. */
+static int prepare(struct kw_file *file, char lasting_path[PATH_MAX], struct kw_error *err)
+{
+	struct kw_bdev *bdev = &file->bdev;
+
+	if (kw_workers_start(err) < 0 || kw_file_probe(file->engine, err) < 0)
+		return -1;
+	file->fd = kw_handover_claim(KEPT_NAME, bdev->info.name);
+	if ((file->fd >= 0 ? inherit(file, err) : open_and_probe(file, lasting_path, err)) < 0)
+		return -1;
+	if (kw_handover_keep(file->fd, KEPT_NAME, bdev->info.name) < 0)
+		return kw_fail(err, -ENOMEM, "no memory for a file's name");
+	file->needs_workers = !file->direct && file->engine->blocks_if_buffered;
 	bdev->info.has_write_cache = !bdev->info.read_only;
 	bdev->limits.max_segments = IOV_MAX;
 	bdev->limits.max_transfer_blocks = MAX_TRANSFER_SIZE / bdev->info.block_size;
@@ -310,7 +360,7 @@ json_t *kw_file_create(const struct kw_file_engine *engine, const struct kw_args
 		       struct kw_error *err)
 {
 	struct kw_file *file = read_arguments(engine, args);
-	char lasting_path[PATH_MAX];
+	char lasting_path[PATH_MAX] = "";
 
 	if (!file)
 		return kw_rpc_fail(err, -ENOMEM, "no memory for a bdev");
@@ -327,7 +377,7 @@ json_t *kw_file_create(const struct kw_file_engine *engine, const struct kw_args
 		return NULL;
 	}
 
-	bool is_relative = file->filename[0] != '/';
+	bool is_relative = file->filename[0] != '/' && lasting_path[0] != '\0';
 	json_t *name = kw_bdev_rpc_create(&file->bdev, engine->create_method, args, err);
 	json_t *absolute = name && is_relative ? json_string(lasting_path) : NULL;
 
@@ -359,7 +409,7 @@ void kw_file_destroy(struct kw_bdev *bdev)
 	struct kw_file *file = kw_file_of(bdev);
 
 	if (file->fd >= 0)
-		close(file->fd);
+		kw_handover_close(file->fd);
 	pthread_mutex_destroy(&file->sync_lock);
 	pthread_mutex_destroy(&file->turn_lock);
 	free(file->filename);

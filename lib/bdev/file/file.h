@@ -21,9 +21,10 @@ struct kw_file {
 	atomic_bool needs_workers; /* The ring cannot serve this file without blocking. */
 	_Atomic uint64_t next_log_ticks;
 
-	/* Only workers take these locks. */
+	/* The workers share these. No reactor takes the locks. */
 	pthread_mutex_t sync_lock;
-	bool lost_writes;
+	_Atomic uint64_t syncs_begun;
+	atomic_bool lost_writes;
 	pthread_mutex_t turn_lock;
 	unsigned int busy_workers;
 	TAILQ_HEAD(, kw_task) awaiting_turn;
@@ -34,9 +35,34 @@ static inline struct kw_file *kw_file_of(const struct kw_bdev *bdev)
 	return KW_CONTAINER_OF(bdev, struct kw_file, bdev);
 }
 
+/*
+ * Whether Linux keeps nothing between us and the drive. A file system does even under O_DIRECT:
+ * where the blocks are, and any write that it chose to cache after all.
+ */
+static inline bool kw_file_is_bare_drive(const struct kw_file *file)
+{
+	return file->is_device && file->direct;
+}
+
 static inline bool kw_file_must_sync(const struct kw_io *io)
 {
 	return io->type == KW_IO_FLUSH || (io->flags & KW_IO_FUA);
+}
+
+/*
+ * Whether the lease of any of them has ended. The process may be stopped at any instruction, so
+ * ask just before the system call.
+ */
+static inline bool kw_file_has_stale_io(const struct kw_io *const *ios, unsigned int count)
+{
+	uint64_t end = KW_LEASE_ENDLESS;
+
+	for (unsigned int i = 0; i < count; i++) {
+		uint64_t own_end = kw_lease_end(ios[i]->lease);
+
+		end = KW_MIN(end, own_end);
+	}
+	return end != KW_LEASE_ENDLESS && kw_ticks() >= end;
 }
 
 /* Engines: aio.c and uring.c */
@@ -63,7 +89,7 @@ struct kw_file_engine {
 	void (*close)(void *ring);
 	/*
 	 * Starts at most KW_FILE_BATCH reads, writes and flushes. Returns how many it took, or the
-	 * -errno of the first.
+	 * -errno of the first. If one is stale, it may turn any of them down: workers then decide.
 	 */
 	int (*start)(void *ring, struct kw_io *const *ios, unsigned int count);
 	/* Makes no system call. Returns how many results, up to KW_FILE_BATCH, it has written. */
@@ -79,6 +105,9 @@ json_t *kw_file_create(const struct kw_file_engine *engine, const struct kw_args
 json_t *kw_file_rescan(const struct kw_file_engine *engine, const struct kw_args *args,
 		       struct kw_error *err);
 void kw_file_destroy(struct kw_bdev *bdev);
+json_t *kw_file_offer(const struct kw_bdev *bdev, struct kw_error *err);
+json_t *kw_file_pack(struct kw_bdev *bdev);
+int kw_file_unpack(struct kw_bdev *bdev, json_t *content);
 
 /* clang-format off */
 #define KW_FILE_PARAMS \
@@ -99,7 +128,10 @@ void kw_file_destroy(struct kw_bdev *bdev);
 	.submit = kw_file_submit, \
 	.cancel = kw_file_cancel, \
 	.close_channel = kw_file_close_channel, \
-	.destroy = kw_file_destroy
+	.destroy = kw_file_destroy, \
+	.offer = kw_file_offer, \
+	.pack = kw_file_pack, \
+	.unpack = kw_file_unpack
 /* clang-format on */
 
 /* queue.c */
@@ -115,11 +147,3 @@ void kw_file_close_channel(struct kw_bdev_channel *public, struct kw_task *close
 
 /* Carries out any I/O with calls that block. Returns 0 or -errno. */
 int kw_file_execute(const struct kw_io *io);
-
-/* workers.c */
-
-/* Starts the first thread, once. More follow as they are needed, and last as long as the process.
- */
-int kw_workers_start(struct kw_error *err);
-/* From any thread, without waiting: runs the task on an unpinned thread, where it may block. */
-void kw_workers_post(struct kw_task *task);

@@ -102,19 +102,11 @@ static kw_status status_for(const struct kw_io *io, int code)
 
 static void log_failure(struct kw_file *file, const struct kw_io *io, int code)
 {
-	static const char *const names[] = {
-		[KW_IO_READ] = "read",
-		[KW_IO_WRITE] = "write",
-		[KW_IO_FLUSH] = "flush",
-		[KW_IO_UNMAP] = "unmap",
-		[KW_IO_WRITE_ZEROES] = "write zeroes",
-	};
-
 	if (kw_now() < file->next_log_ticks)
 		return;
 	file->next_log_ticks = kw_now() + kw_ticks_from_ms(LOG_INTERVAL_MS);
 	kw_log(KW_LOG_ERROR, "bdev '%s': %s at block %" PRIu64 " of %s failed: %s",
-	       file->bdev.info.name, names[io->type], io->offset_blocks, file->filename,
+	       file->bdev.info.name, kw_io_type_names[io->type], io->offset_blocks, file->filename,
 	       kw_strerror(code));
 }
 
@@ -317,7 +309,7 @@ static bool suits_ring(const struct kw_io *io)
 	if (atomic_load_explicit(&file->needs_workers, memory_order_relaxed))
 		return false;
 	/* The workers see to it that no failed write-back goes unnoticed. */
-	if (kw_file_must_sync(io) && (!file->direct || file->bdev.info.read_only))
+	if (kw_file_must_sync(io) && (!kw_file_is_bare_drive(file) || file->bdev.info.read_only))
 		return false;
 	/* The kernel has no FUA for reads, so they need a flush too. */
 	if (io->type == KW_IO_READ)
@@ -423,8 +415,7 @@ static struct queue *get_queue(const struct kw_file_engine *engine, struct kw_er
 	struct queue *queue;
 	int fd;
 
-	LIST_FOREACH(queue, &reactor_queues, link)
-	{
+	LIST_FOREACH(queue, &reactor_queues, link) {
 		if (queue->engine == engine)
 			return queue;
 	}

@@ -59,15 +59,54 @@ static void prepare(struct io_uring_sqe *entry, struct kw_io *io)
 	io_uring_sqe_set_data(entry, io);
 }
 
+static struct io_uring_sqe *entry_at(const struct io_uring *ring, unsigned int position)
+{
+	return &ring->sq.sqes[position & *ring->sq.kring_mask];
+}
+
+static const struct kw_io *io_of(const struct io_uring_sqe *entry)
+{
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	return (const struct kw_io *)(uintptr_t)entry->user_data;
+}
+
+/* An entry cannot be taken back, but a write of nothing counts as a short one. Workers decide. */
+static void void_leased_writes(struct io_uring *ring)
+{
+	for (unsigned int i = *ring->sq.khead; i != ring->sq.sqe_tail; i++) {
+		struct io_uring_sqe *entry = entry_at(ring, i);
+		const struct kw_io *io = io_of(entry);
+
+		/* Newer versions of io_uring_prep_nop() leave RWF_DSYNC, which fails a no-op. */
+		if (io->type == KW_IO_WRITE && io->lease)
+			*entry = (struct io_uring_sqe){.opcode = IORING_OP_NOP,
+						       .user_data = entry->user_data};
+	}
+}
+
+/* What the kernel does not take now stays in the ring, and is checked again the next time. */
+static void submit(struct io_uring *ring)
+{
+	uint64_t end = KW_LEASE_ENDLESS;
+
+	for (unsigned int i = *ring->sq.khead; i != ring->sq.sqe_tail; i++) {
+		uint64_t own_end = kw_lease_end(io_of(entry_at(ring, i))->lease);
+
+		end = KW_MIN(end, own_end);
+	}
+	if (kw_unlikely(end != KW_LEASE_ENDLESS && kw_ticks() >= end))
+		void_leased_writes(ring);
+	io_uring_submit(ring);
+}
+
 static int start(void *ring, struct kw_io *const *ios, unsigned int count)
 {
 	struct io_uring_sqe *entry;
 	int taken = 0;
 
-	while (taken < (int)count && (entry = io_uring_get_sqe(ring)))
-		prepare(entry, ios[taken++]);
-	/* What the kernel does not take now stays in the ring, for catch_up(). */
-	io_uring_submit(ring);
+	for (; taken < (int)count && (entry = io_uring_get_sqe(ring)); taken++)
+		prepare(entry, ios[taken]);
+	submit(ring);
 	return taken;
 }
 
@@ -75,7 +114,7 @@ static bool catch_up(void *ring)
 {
 	if (kw_likely(io_uring_sq_ready(ring) == 0))
 		return false;
-	io_uring_submit(ring);
+	submit(ring);
 	return true;
 }
 

@@ -2,6 +2,7 @@
 #include "bdev/malloc/store.h"
 #include "bdev/malloc/stripe_lock.h"
 #include "bdev/params.h"
+#include "handover/handover.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -14,6 +15,8 @@
 #define MAX_LOCKS 8192
 /* Zeroing more than this would keep the reactor from its other work, so it is done in slices. */
 #define ZEROING_SLICE (256 * KW_KIB)
+/* Enough to set the processor's own prefetcher going. A whole page measures no faster. */
+#define PREFETCH_SIZE KW_KIB
 
 struct ram_disk {
 	struct kw_bdev bdev;
@@ -153,6 +156,16 @@ static kw_status submit(struct kw_bdev_channel *channel, struct kw_io *io)
 	return NVME_SC_SUCCESS;
 }
 
+static void prefetch(struct kw_bdev_channel *channel, uint64_t offset_blocks)
+{
+	const struct ram_disk *disk = disk_of(channel->bdev);
+	uintptr_t start = (uintptr_t)address_of(disk, offset_blocks);
+
+	__builtin_prefetch((const void *)lock_of(disk, stripe_of(disk, offset_blocks)), 1);
+	for (uintptr_t line = start; line < start + PREFETCH_SIZE; line += KW_CACHE_LINE)
+		__builtin_prefetch((const void *)line);
+}
+
 /* Loans */
 
 static void end_reads(const struct ram_disk *disk, uint64_t first_stripe, uint64_t end_stripe)
@@ -161,26 +174,26 @@ static void end_reads(const struct ram_disk *disk, uint64_t first_stripe, uint64
 		kw_stripe_end_read(lock_of(disk, stripe));
 }
 
-static const void *borrow(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count)
+static const void *borrow(struct kw_bdev_channel *channel, uint64_t offset_blocks,
+			  uint32_t block_count)
 {
-	const struct ram_disk *disk = disk_of(bdev);
+	const struct ram_disk *disk = disk_of(channel->bdev);
 	uint64_t first = stripe_of(disk, offset_blocks);
 	uint64_t last = stripe_of(disk, offset_blocks + block_count - 1);
-	const char *memory = address_of(disk, offset_blocks);
 
-	__builtin_prefetch(memory);
 	for (uint64_t stripe = first; stripe <= last; stripe++) {
 		if (kw_unlikely(!kw_stripe_try_read(lock_of(disk, stripe)))) {
 			end_reads(disk, first, stripe);
 			return NULL;
 		}
 	}
-	return memory;
+	return address_of(disk, offset_blocks);
 }
 
-static void end_loan(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count)
+static void end_loan(struct kw_bdev_channel *channel, uint64_t offset_blocks, uint32_t block_count,
+		     bool used)
 {
-	const struct ram_disk *disk = disk_of(bdev);
+	const struct ram_disk *disk = disk_of(channel->bdev);
 
 	end_reads(disk, stripe_of(disk, offset_blocks),
 		  stripe_of(disk, offset_blocks + block_count - 1) + 1);
@@ -203,6 +216,7 @@ static const struct kw_bdev_ops malloc_ops = {
 	.cancel = cancel,
 	.borrow = borrow,
 	.end_loan = end_loan,
+	.prefetch = prefetch,
 	.destroy = destroy,
 };
 
@@ -233,12 +247,35 @@ static int allocate(struct ram_disk *disk, int64_t node, struct kw_error *err)
 	/* A large disk takes many seconds, which other clients should not have to wait for. */
 	kw_control_unlock();
 
-	int result = kw_ram_store_create(&disk->store, info->block_count * info->block_size,
-					 (int)node, err);
+	int result = kw_ram_store_create(&disk->store, info->name,
+					 info->block_count * info->block_size, (int)node, err);
 
 	kw_control_lock();
 	return result;
 }
+
+static unsigned int next_number;
+
+static json_t *pack_number(struct kw_parcel *parcel, struct kw_error *err)
+{
+	return json_pack("{sI}", "next_number", (json_int_t)next_number);
+}
+
+static int unpack_number(json_t *content, struct kw_parcel *parcel, struct kw_error *err)
+{
+	next_number = json_integer_value(json_object_get(content, "next_number"));
+	return 0;
+}
+
+/* So that a default name is not used twice. */
+static struct kw_handover_part ram_disks_part = {
+	.name = "ram_disks",
+	.rank = KW_RANK_BDEVS,
+	.pack = pack_number,
+	.unpack = unpack_number,
+};
+
+KW_HANDOVER_REGISTER(ram_disks_part)
 
 /* Writes the first free name from Malloc<first> on, and returns its number. */
 static unsigned int find_free_name(char *name, size_t size, unsigned int first)
@@ -254,7 +291,6 @@ static unsigned int find_free_name(char *name, size_t size, unsigned int first)
 
 static json_t *create_malloc(const struct kw_args *args, struct kw_error *err)
 {
-	static unsigned int next_number;
 	struct ram_disk *disk = calloc(1, sizeof(*disk));
 	char default_name[32];
 
@@ -281,6 +317,10 @@ static json_t *create_malloc(const struct kw_args *args, struct kw_error *err)
 	/* Again, because another call may have taken the name while the lock was released. */
 	if (info->name == default_name)
 		next_number = find_free_name(default_name, sizeof(default_name), next_number) + 1;
+	if (kw_ram_store_name(&disk->store, info->name, err) < 0) {
+		destroy(&disk->bdev);
+		return NULL;
+	}
 	return kw_bdev_rpc_create(&disk->bdev, "bdev_malloc_create", args, err);
 }
 

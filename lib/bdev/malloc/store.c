@@ -1,5 +1,7 @@
 #include "bdev/malloc/store.h"
 
+#include "handover/handover.h"
+
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -8,6 +10,7 @@
 #include <linux/memfd.h>
 #include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -19,13 +22,14 @@
 #define HUGE_PAGE_SIZE (2 * MIB)
 /* Left for connections, buffers and the kernel. */
 #define HEADROOM (64 * MIB)
+#define KEPT_NAME "the memory of RAM disk %s"
 
 void kw_ram_store_destroy(struct kw_ram_store *store)
 {
 	if (!store->data)
 		return;
 	munmap(store->data, store->mapped_size);
-	close(store->fd);
+	kw_handover_close(store->fd);
 	store->data = NULL;
 }
 
@@ -74,6 +78,27 @@ static bool prefer_node(const struct kw_ram_store *store, int node)
 	       errno != EINVAL;
 }
 
+static int close_and_fail(int fd)
+{
+	int code = errno;
+
+	close(fd);
+	return -code;
+}
+
+/* Takes the descriptor. Returns 0 or -errno. */
+static int map_whole(struct kw_ram_store *store, int fd, size_t size)
+{
+	char *data = map_aligned(fd, size);
+
+	if (!data)
+		return close_and_fail(fd);
+	/* A core dump should hold neither the users' data nor its bulk. */
+	madvise(data, size, MADV_DONTDUMP);
+	*store = (struct kw_ram_store){.data = data, .mapped_size = size, .fd = fd};
+	return 0;
+}
+
 /* Returns 0 or -errno. */
 static int map_file(struct kw_ram_store *store, size_t size, bool hugetlb)
 {
@@ -82,19 +107,7 @@ static int map_file(struct kw_ram_store *store, size_t size, bool hugetlb)
 
 	if (fd < 0)
 		return -errno;
-
-	char *data = ftruncate(fd, (off_t)size) == 0 ? map_aligned(fd, size) : NULL;
-
-	if (!data) {
-		int code = errno;
-
-		close(fd);
-		return -code;
-	}
-	/* A core dump should hold neither the users' data nor its bulk. */
-	madvise(data, size, MADV_DONTDUMP);
-	*store = (struct kw_ram_store){.data = data, .mapped_size = size, .fd = fd};
-	return 0;
+	return ftruncate(fd, (off_t)size) == 0 ? map_whole(store, fd, size) : close_and_fail(fd);
 }
 
 static void touch(const struct kw_ram_store *store, size_t stride)
@@ -167,15 +180,43 @@ static int create(struct kw_ram_store *store, uint64_t size, int node, struct kw
 	return 0;
 }
 
-int kw_ram_store_create(struct kw_ram_store *store, uint64_t size, int node, struct kw_error *err)
+/* The predecessor is still writing to it. */
+static int inherit(struct kw_ram_store *store, int fd, uint64_t size, struct kw_error *err)
+{
+	struct stat file;
+
+	if (fstat(fd, &file) < 0 || (uint64_t)file.st_size < size) {
+		close(fd);
+		return kw_fail(err, -EPROTO, "the inherited memory is smaller than the disk");
+	}
+
+	int result = map_whole(store, fd, file.st_size);
+
+	if (result < 0)
+		return kw_fail(err, result, "cannot map the inherited memory of a RAM disk");
+	/* This stores nothing. Without it, hosts would wait for the page faults. */
+	madvise(store->data, store->mapped_size, MADV_POPULATE_WRITE);
+	return 0;
+}
+
+int kw_ram_store_create(struct kw_ram_store *store, const char *name, uint64_t size, int node,
+			struct kw_error *err)
 {
 	/* Two disks made at once would each count the memory that the other is about to take. */
 	static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+	int fd = kw_handover_claim(KEPT_NAME, name);
 
 	pthread_mutex_lock(&one_at_a_time);
 
-	int result = create(store, size, node, err);
+	int result = fd >= 0 ? inherit(store, fd, size, err) : create(store, size, node, err);
 
 	pthread_mutex_unlock(&one_at_a_time);
 	return result;
+}
+
+int kw_ram_store_name(const struct kw_ram_store *store, const char *name, struct kw_error *err)
+{
+	if (kw_handover_keep(store->fd, KEPT_NAME, name) < 0)
+		return kw_fail(err, -ENOMEM, "no memory for a RAM disk's name");
+	return 0;
 }

@@ -11,8 +11,14 @@ struct kw_ram_store {
 	int fd;
 };
 
-/* Zeroed and resident, on huge pages where they can be had. Slow: call it without the lock. */
-int kw_ram_store_create(struct kw_ram_store *store, uint64_t size, int node, struct kw_error *err);
+/*
+ * Zeroed and resident, on huge pages where they can be had; or else what a predecessor kept under
+ * that name. Slow: call it without the lock.
+ */
+int kw_ram_store_create(struct kw_ram_store *store, const char *name, uint64_t size, int node,
+			struct kw_error *err);
+/* Keeps it for a successor, under the disk's final name. */
+int kw_ram_store_name(const struct kw_ram_store *store, const char *name, struct kw_error *err);
 void kw_ram_store_destroy(struct kw_ram_store *store);
 
 /* The bytes that this process could still take, given the system's memory and its cgroups. */

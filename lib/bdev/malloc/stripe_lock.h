@@ -67,7 +67,6 @@ static inline void kw_stripe_begin_write(kw_stripe_lock *lock)
 
 static inline void kw_stripe_end_write(kw_stripe_lock *lock)
 {
-	/* Nobody else changes the word while a writer has it, so no locked instruction is needed.
-	 */
+	/* Nobody else changes the word while a writer has it, so this needs no locked write. */
 	atomic_store_explicit(lock, 0, memory_order_release);
 }

@@ -14,7 +14,8 @@ static kw_status submit(struct kw_bdev_channel *channel, struct kw_io *io)
 	return NVME_SC_SUCCESS;
 }
 
-static const void *borrow(struct kw_bdev *bdev, uint64_t offset_blocks, uint32_t block_count)
+static const void *borrow(struct kw_bdev_channel *channel, uint64_t offset_blocks,
+			  uint32_t block_count)
 {
 	return kw_bdev_zeros();
 }

@@ -1,13 +1,10 @@
-/* The attached controllers: their names, and their life from attach to shutdown. */
+/* The attached controllers: their names, and what a name asks of its paths. */
 #include "bdev/nvme/module.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* Each step of connecting has its own time-out, so this is only a backstop. */
-#define ATTEMPT_TIMEOUT_MS UINT32_MAX
 
 /* A name is taken from the start of its attach. */
 static TAILQ_HEAD(controller_list, kw_controller) controllers = TAILQ_HEAD_INITIALIZER(controllers);
@@ -20,7 +17,7 @@ struct kw_controller *kw_controller_next(const struct kw_controller *controller)
 	struct kw_controller *next =
 		controller ? TAILQ_NEXT(controller, link) : TAILQ_FIRST(&controllers);
 
-	while (next && !next->attached)
+	while (next && !kw_path_next(next, NULL))
 		next = TAILQ_NEXT(next, link);
 	return next;
 }
@@ -31,7 +28,7 @@ bool kw_controllers_exist(void)
 }
 
 /* The newest, as a drive that has gone keeps its name until its successor is attached. */
-static struct kw_controller *owner_of(const char *name)
+struct kw_controller *kw_controller_named(const char *name)
 {
 	struct kw_controller *controller;
 
@@ -44,9 +41,9 @@ static struct kw_controller *owner_of(const char *name)
 
 struct kw_controller *kw_controller_find(const char *name, struct kw_error *err)
 {
-	struct kw_controller *controller = owner_of(name);
+	struct kw_controller *controller = kw_controller_named(name);
 
-	if (controller && controller->attached)
+	if (controller && kw_path_next(controller, NULL))
 		return controller;
 	kw_error_set(err, -ENODEV,
 		     "no NVMe controller is named '%s'; bdev_nvme_get_controllers lists them",
@@ -58,250 +55,257 @@ void kw_controller_release(struct kw_controller *controller)
 {
 	if (--controller->references > 0)
 		return;
-	if (controller->path.ctrlr)
-		kw_nvme_release(controller->path.ctrlr);
-	pthread_mutex_destroy(&controller->path.lanes_lock);
+	json_decref(controller->shared_params);
+	json_decref(controller->own_uuid_nsids);
+	pthread_mutex_destroy(&controller->lock);
 	free(controller);
 	live_count--;
 }
 
-static void detached(struct kw_task *task)
+static void release_predecessor(struct kw_controller *controller)
 {
-	kw_controller_release(KW_CONTAINER_OF(task, struct kw_controller, detached));
+	if (controller->predecessor)
+		kw_controller_release(controller->predecessor);
+	controller->predecessor = NULL;
 }
 
-static struct kw_nvme_ctrlr_info info_of(const struct kw_controller *controller)
+void kw_controller_remove(struct kw_controller *controller)
 {
-	struct kw_nvme_ctrlr_info info;
+	struct kw_path *path;
+	struct kw_path *next;
 
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	return info;
-}
-
-/* The name's reference passes to the detach. May be repeated. */
-static void remove_controller(struct kw_controller *controller)
-{
 	if (controller->removed)
 		return;
 	controller->removed = true;
 	TAILQ_REMOVE(&controllers, controller, link);
-	kw_record_drop(controller->record);
 	kw_nvme_disks_remove(controller);
-	if (!controller->path.ctrlr) {
-		kw_controller_release(controller);
-		return;
-	}
-	uint32_t shutdown_ms = info_of(controller).shutdown_ms;
+	TAILQ_FOREACH_SAFE(path, &controller->paths, link, next)
+		kw_path_remove(path);
+	release_predecessor(controller);
+	kw_controller_release(controller);
+}
 
+void kw_controllers_allow_for(uint32_t shutdown_ms)
+{
 	module.extra_stop_ms = KW_MAX(module.extra_stop_ms, shutdown_ms);
-	kw_nvme_start_detach(controller->path.ctrlr, &controller->detached);
-}
-
-/* One that was given up keeps its name and its record: it is still wanted at the next start. */
-static void follow_changes(void *context)
-{
-	struct kw_controller *controller = context;
-	struct kw_error err;
-
-	if (!controller->attached)
-		return;
-	enum kw_nvme_state state = info_of(controller).state;
-
-	if (state == KW_NVME_GONE)
-		kw_nvme_disks_remove(controller);
-	else if (state == KW_NVME_LIVE && kw_nvme_disks_update(controller, &err) < 0)
-		kw_log(KW_LOG_ERROR, "%s", err.message);
-}
-
-struct attempt {
-	const struct kw_controller *controller;
-	uint32_t attempts_before;
-	struct kw_nvme_ctrlr_info info;
-};
-
-static bool has_ended(void *arg)
-{
-	struct attempt *attempt = arg;
-
-	attempt->info = info_of(attempt->controller);
-	return attempt->controller->removed || attempt->info.state == KW_NVME_GONE ||
-	       attempt->info.attempts != attempt->attempts_before;
-}
-
-/* Releases the lock until an attempt to connect has ended, and gives the state that it left. */
-static int await_attempt(struct attempt *attempt, struct kw_error *err)
-{
-	if (kw_rpc_wait(has_ended, attempt, ATTEMPT_TIMEOUT_MS) && !attempt->controller->removed)
-		return 0;
-	return kw_fail(err, -ECANCELED,
-		       "controller '%s' was still connecting at its detach or the program's end",
-		       attempt->controller->name);
 }
 
 /* Attaching */
 
-static int check_name_is_free(const char *name, const struct kw_transport_id *id,
-			      struct kw_error *err)
+static const char *port_of(const struct kw_transport_id *id)
 {
-	const struct kw_controller *owner = owner_of(name);
+	return id->trsvcid[0] ? id->trsvcid : KW_NVME_DEFAULT_PORT;
+}
 
-	if (!owner)
-		return 0;
-	if (!owner->attached)
-		return kw_fail(err, -EALREADY, "controller '%s' is being attached already", name);
-	struct kw_nvme_ctrlr_info info = info_of(owner);
+static bool is_same_path(const struct kw_transport_id *a, const struct kw_transport_id *b)
+{
+	return strcasecmp(a->trtype, b->trtype) == 0 && strcasecmp(a->traddr, b->traddr) == 0 &&
+	       strcmp(port_of(a), port_of(b)) == 0 && strcasecmp(a->hostaddr, b->hostaddr) == 0 &&
+	       strcmp(a->hostsvcid, b->hostsvcid) == 0;
+}
 
-	if (kw_nvme_is_drive(&info.id) && info.state == KW_NVME_GONE)
-		return 0;
-	if (kw_nvme_is_drive(&info.id))
+static int check_path_is_new(const struct kw_controller *owner, const struct kw_transport_id *id,
+			     struct kw_error *err)
+{
+	const struct kw_path *path;
+	unsigned int count = 0;
+
+	TAILQ_FOREACH(path, &owner->paths, link) {
+		count++;
+		if (!is_same_path(&path->id, id))
+			continue;
+		bool has_failed = path->attached && kw_path_info(path).state == KW_NVME_GONE;
+
+		return kw_fail(err, -EALREADY,
+			       "controller '%s' already has the path to %s port %s%s", owner->name,
+			       id->traddr, port_of(id),
+			       has_failed ? ", which has failed; detach it first" : "");
+	}
+	if (count == KW_PATHS_MAX)
+		return kw_fail(err, -ENOSPC, "controller '%s' has %u paths, which is the most",
+			       owner->name, count);
+	return 0;
+}
+
+/* The parameter that protects the path and that `options` lack, or NULL. */
+static const char *missing_protection(const struct kw_path *path,
+				      const struct kw_nvme_options *options)
+{
+	struct kw_nvme_options its;
+	const char *param = NULL;
+
+	kw_nvme_copy_options(path->ctrlr, &its);
+	if (its.psk && !options->psk)
+		param = "psk";
+	else if (its.dhchap.ctrlr_key && !options->dhchap.ctrlr_key)
+		param = "dhchap_ctrlr_key";
+	kw_dhchap_credentials_release(&its.dhchap);
+	return param;
+}
+
+/* I/O may take any path, so the weakest decides how well it is protected. */
+static int check_not_weaker(const struct kw_controller *owner, const struct kw_attach *attach,
+			    struct kw_error *err)
+{
+	for (const struct kw_path *each = NULL; (each = kw_path_next(owner, each));) {
+		const char *param = missing_protection(each, &attach->options);
+
+		if (param)
+			return kw_fail(err, -EINVAL,
+				       "controller '%s' has a path with %s, and a path without "
+				       "would undo that protection; give %s too",
+				       owner->name, param, param);
+	}
+	return 0;
+}
+
+static int check_takes_path(const struct kw_controller *owner, const struct kw_attach *attach,
+			    struct kw_error *err)
+{
+	const struct kw_transport_id *id = &attach->options.id;
+	const struct kw_path *first = kw_path_next(owner, NULL);
+	const struct kw_path_policy *policy = attach->policy;
+
+	if (!first)
+		return kw_fail(err, -EALREADY, "controller '%s' is being attached already",
+			       owner->name);
+	if (kw_nvme_is_drive(&first->id))
 		return kw_fail(err, -EALREADY,
 			       "controller '%s' already exists, as drive %s; choose another name, "
 			       "or detach it first",
-			       name, info.id.traddr);
-	if (info.state == KW_NVME_GONE)
-		return kw_fail(
-			err, -EALREADY,
-			"controller '%s' has failed but is still configured; detach it first",
-			name);
-	if (strcmp(id->subnqn, info.id.subnqn) != 0 ||
-	    (id->hostnqn[0] && strcmp(id->hostnqn, info.id.hostnqn) != 0))
+			       owner->name, first->id.traddr);
+	if (attach->mode == KW_MODE_DISABLE)
+		return kw_fail(err, -EALREADY,
+			       "controller '%s' already exists, and multipath is 'disable'; choose "
+			       "another name or mode",
+			       owner->name);
+	if (kw_nvme_is_drive(id) || strcmp(id->subnqn, first->id.subnqn) != 0 ||
+	    (id->hostnqn[0] && strcmp(id->hostnqn, first->id.hostnqn) != 0))
 		return kw_fail(err, -EINVAL,
 			       "name '%s' is taken by a controller with subnqn %s and hostnqn %s; "
 			       "choose another",
-			       name, info.id.subnqn, info.id.hostnqn);
-	return kw_fail(
-		err, -EALREADY,
-		"controller '%s' already exists, at %s port %s, and Keelway does not support "
-		"multipath; detach it first",
-		name, info.id.traddr, info.id.trsvcid);
+			       owner->name, first->id.subnqn, first->id.hostnqn);
+	if (check_path_is_new(owner, id, err) < 0 || check_not_weaker(owner, attach, err) < 0)
+		return -1;
+	if (attach->mode && owner->mode && attach->mode != owner->mode)
+		return kw_fail(err, -EINVAL,
+			       "controller '%s' was attached with another value of multipath; "
+			       "give all its paths the same",
+			       owner->name);
+	if (policy &&
+	    (policy->kind != owner->policy.kind || policy->min_io != owner->policy.min_io))
+		return kw_fail(err, -EINVAL,
+			       "controller '%s' has other multipath_opts; give all its paths the "
+			       "same, or use bdev_nvme_set_multipath_policy",
+			       owner->name);
+	return 0;
 }
 
-static struct kw_controller *take_name(const char *name, struct kw_error *err)
+static struct kw_controller *take_name(const struct kw_attach *attach, struct kw_error *err)
 {
 	struct kw_controller *controller = calloc(1, sizeof(*controller));
 
 	if (!controller) {
-		kw_error_set(err, -ENOMEM, "no memory for controller '%s'", name);
+		kw_error_set(err, -ENOMEM, "no memory for controller '%s'", attach->name);
 		return NULL;
 	}
-	snprintf(controller->name, sizeof(controller->name), "%s", name);
-	pthread_mutex_init(&controller->path.lanes_lock, NULL);
+	snprintf(controller->name, sizeof(controller->name), "%s", attach->name);
+	pthread_mutex_init(&controller->lock, NULL);
+	TAILQ_INIT(&controller->paths);
 	TAILQ_INIT(&controller->disks);
-	controller->references = 1;
-	controller->detached.run = detached;
+	controller->policy = attach->policy ? *attach->policy : kw_default_policy();
+	controller->shared_params = json_object();
+	controller->own_uuid_nsids = json_incref(json_object_get(attach->params, KW_OWN_NSIDS));
+	controller->discovery_serial = attach->discovery_serial;
+	controller->references = 2; /* The name's, and the caller's. */
 	TAILQ_INSERT_TAIL(&controllers, controller, link);
 	live_count++;
 	return controller;
 }
 
-static int connect_and_make_disks(struct kw_controller *controller, struct kw_nvme_options options,
-				  struct kw_error *err)
+static bool is_lost_drive(const struct kw_controller *controller)
 {
-	struct attempt attempt = {.controller = controller};
+	const struct kw_path *path = kw_path_next(controller, NULL);
 
-	options.changed = follow_changes;
-	options.context = controller;
-	kw_rpc_begin_wait();
-	struct kw_nvme_ctrlr *ctrlr = kw_nvme_start_attach(&options, err);
-
-	kw_rpc_end_wait();
-	if (!ctrlr)
-		return -1;
-	controller->path.ctrlr = ctrlr;
-	if (controller->removed) {
-		controller->references++;
-		kw_nvme_start_detach(ctrlr, &controller->detached);
-	}
-	if (await_attempt(&attempt, err) < 0 || kw_nvme_finish_attach(ctrlr, err) < 0)
-		return -1;
-	if (attempt.info.io_queues == 0)
-		return kw_fail(err, -EINVAL,
-			       "subnqn %s is a discovery service, which has no disks; name one of "
-			       "the subsystems that it lists",
-			       options.id.subnqn);
-	return kw_nvme_disks_update(controller, err);
+	return path && kw_nvme_is_drive(&path->id) && kw_path_info(path).state == KW_NVME_GONE;
 }
 
-struct kw_controller *kw_controller_attach(const char *name, const struct kw_nvme_options *options,
-					   struct kw_error *err)
+struct kw_controller *kw_controller_for(const struct kw_attach *attach, struct kw_error *err)
 {
-	if (check_name_is_free(name, &options->id, err) < 0)
-		return NULL;
-	struct kw_controller *predecessor = owner_of(name);
-	struct kw_controller *controller = take_name(name, err);
+	struct kw_controller *owner = kw_controller_named(attach->name);
 
-	if (!controller)
-		return NULL;
-	controller->references++;
-	if (predecessor) {
-		predecessor->references++;
-		kw_nvme_disks_remove(predecessor);
+	if (owner && !is_lost_drive(owner)) {
+		if (check_takes_path(owner, attach, err) < 0)
+			return NULL;
+		owner->references++;
+		return owner;
 	}
-	int result = connect_and_make_disks(controller, *options, err);
+	struct kw_controller *controller = take_name(attach, err);
 
-	if (predecessor) {
-		if (result == 0)
-			remove_controller(predecessor);
-		kw_controller_release(predecessor);
+	if (controller && owner) {
+		controller->predecessor = owner;
+		owner->references++;
+		kw_nvme_disks_remove(owner);
 	}
-	if (result < 0) {
-		remove_controller(controller);
-		kw_controller_release(controller);
-		return NULL;
-	}
-	controller->attached = true;
-	/* The list's reference remains. */
-	controller->references--;
 	return controller;
 }
 
-/* Detaching and resetting */
-
-static bool is_unused(void *controller)
+/* A name's calls stay together, so that loading them waits for no path that is down. */
+static int record_path(struct kw_path *path, json_t *given, struct kw_error *err)
 {
-	return ((struct kw_controller *)controller)->references == 1;
-}
+	static const char *const shared[] = {"hostnqn", "multipath", "multipath_opts"};
+	struct kw_controller *controller = path->controller;
+	json_t *params = json_copy(given);
+	struct kw_record *earlier = NULL;
+	const struct kw_path *each;
 
-void kw_controller_detach(struct kw_controller *controller)
-{
-	uint32_t timeout_ms = KW_DRAIN_TIMEOUT_MS + info_of(controller).shutdown_ms;
+	json_object_del(params, "wait_for");
+	json_object_del(params, KW_OWN_NSIDS);
+	if (json_array_size(controller->own_uuid_nsids) > 0)
+		json_object_set(params, KW_OWN_NSIDS, controller->own_uuid_nsids);
+	json_object_update_missing(params, controller->shared_params);
+	for (size_t i = 0; i < KW_COUNT_OF(shared); i++) {
+		json_t *value = json_object_get(params, shared[i]);
 
-	controller->references++;
-	remove_controller(controller);
-	if (!kw_rpc_wait(is_unused, controller, timeout_ms))
-		kw_log(KW_LOG_WARNING, "controller '%s' is detached, but its bdevs are still open",
-		       controller->name);
-	kw_controller_release(controller);
-}
-
-static int reconnect(const struct kw_controller *controller, struct kw_error *err)
-{
-	struct attempt attempt = {
-		.controller = controller,
-		.attempts_before = info_of(controller).attempts,
-	};
-
-	kw_nvme_reset(controller->path.ctrlr);
-	if (await_attempt(&attempt, err) < 0)
+		/* A call with "disable" could only ever be the first. */
+		if (value && (controller->mode || strcmp(shared[i], "multipath") != 0))
+			json_object_set(controller->shared_params, shared[i], value);
+	}
+	TAILQ_FOREACH(each, &controller->paths, link)
+		earlier = each->record ? each->record : earlier;
+	path->record = kw_record_add(KW_RECORD_BDEV, "bdev_nvme_attach_controller", params, err);
+	if (!path->record)
 		return -1;
-	if (attempt.info.state == KW_NVME_GONE)
-		return kw_fail(err, -ENXIO,
-			       "controller '%s' was given up; detach it, and attach it again",
-			       controller->name);
-	if (attempt.info.state != KW_NVME_LIVE)
-		return kw_fail(err, -EIO,
-			       "controller '%s' has not reconnected, and keeps trying: %s",
-			       controller->name, attempt.info.failure);
+	if (earlier)
+		kw_record_move_after(path->record, earlier);
 	return 0;
 }
 
-int kw_controller_reset(struct kw_controller *controller, struct kw_error *err)
+int kw_controller_accept(struct kw_path *path, const struct kw_attach *attach, struct kw_error *err)
 {
-	controller->references++;
-	int result = reconnect(controller, err);
+	struct kw_controller *controller = path->controller;
+	struct kw_nvme_disk *disk;
 
-	kw_controller_release(controller);
-	return result;
+	/* Again, since another call may have added a path while this one connected. */
+	if (check_not_weaker(controller, attach, err) < 0)
+		return -1;
+	if (attach->mode != KW_MODE_UNSTATED && attach->mode != KW_MODE_DISABLE)
+		controller->mode = attach->mode;
+	if (attach->params && record_path(path, attach->params, err) < 0)
+		return -1;
+	if (controller->mode == KW_MODE_FAILOVER) {
+		controller->policy.stays = true;
+		TAILQ_FOREACH(disk, &controller->disks, link) {
+			struct kw_path_policy policy = disk->policy;
+
+			policy.stays = true;
+			kw_nvme_disk_set_policy(disk, &policy);
+		}
+	}
+	if (controller->predecessor)
+		kw_controller_remove(controller->predecessor);
+	release_predecessor(controller);
+	return 0;
 }
 
 /* Shutdown */
@@ -313,7 +317,7 @@ static void stop(void)
 
 	TAILQ_FOREACH_SAFE(controller, &controllers, link, next) {
 		kw_nvme_disks_forget(controller);
-		remove_controller(controller);
+		kw_controller_remove(controller);
 	}
 }
 

@@ -39,6 +39,36 @@ static const char *text_or_empty(const struct kw_args *args, const char *name)
 	return kw_arg_given(args, name) ? kw_arg_string(args, name) : "";
 }
 
+static void read_id(struct kw_transport_id *id, const struct kw_args *args)
+{
+	for (size_t i = 0; i < KW_COUNT_OF(path_fields); i++) {
+		const struct path_field *field = &path_fields[i];
+
+		snprintf((char *)id + field->offset, field->size, "%s",
+			 text_or_empty(args, field->name));
+	}
+}
+
+bool kw_path_matches(const struct kw_path *path, const struct kw_transport_id *wanted,
+		     struct kw_error *err)
+{
+	for (size_t i = 0; i < KW_COUNT_OF(path_fields); i++) {
+		const struct path_field *field = &path_fields[i];
+		const char *value = (const char *)wanted + field->offset;
+		const char *actual = (const char *)&path->id + field->offset;
+
+		if (value[0] && field->compare(value, actual) != 0) {
+			kw_error_set(
+				err, -ENXIO,
+				"controller '%s' has no path with %s '%s' and the other values "
+				"given; one has '%s'",
+				path->controller->name, field->name, value, actual);
+			return false;
+		}
+	}
+	return true;
+}
+
 static int read_options(struct kw_nvme_options *options, const struct kw_args *args,
 			struct kw_error *err)
 {
@@ -46,12 +76,7 @@ static int read_options(struct kw_nvme_options *options, const struct kw_args *a
 
 	if (kw_controller_options(options, args, err) < 0)
 		return -1;
-	for (size_t i = 0; i < KW_COUNT_OF(path_fields); i++) {
-		const struct path_field *field = &path_fields[i];
-
-		snprintf((char *)&options->id + field->offset, field->size, "%s",
-			 text_or_empty(args, field->name));
-	}
+	read_id(&options->id, args);
 	snprintf(options->id.hostnqn, ID_SIZE(hostnqn), "%s", text_or_empty(args, "hostnqn"));
 	options->header_digest = kw_arg_bool(args, "hdgst");
 	options->data_digest = kw_arg_bool(args, "ddgst");
@@ -62,7 +87,7 @@ static int read_options(struct kw_nvme_options *options, const struct kw_args *a
 }
 
 /* Here, because a subsystem may have no namespace yet whose bdev would be refused. */
-static int check_name(const char *name, struct kw_error *err)
+int kw_controller_check_name(const char *name, struct kw_error *err)
 {
 	for (const char *c = name; *c; c++) {
 		if (iscntrl((unsigned char)*c))
@@ -71,26 +96,63 @@ static int check_name(const char *name, struct kw_error *err)
 	return 0;
 }
 
+static enum kw_path_mode read_mode(const struct kw_args *args)
+{
+	const char *mode = kw_arg_string(args, "multipath");
+
+	if (!mode)
+		return KW_MODE_UNSTATED;
+	if (strcmp(mode, "disable") == 0)
+		return KW_MODE_DISABLE;
+	return strcmp(mode, "failover") == 0 ? KW_MODE_FAILOVER : KW_MODE_MULTIPATH;
+}
+
+static enum kw_attach_wait read_wait(const struct kw_args *args)
+{
+	const char *wait = kw_arg_string(args, "wait_for");
+
+	if (strcmp(wait, "this") == 0)
+		return KW_WAIT_FOR_PATH;
+	return strcmp(wait, "any") == 0 ? KW_WAIT_FOR_ANY : KW_WAIT_FOR_NONE;
+}
+
+static int attach_with_keys(struct kw_attach *attach, const struct kw_args *args,
+			    struct kw_error *err)
+{
+	struct kw_nvme_options *options = &attach->options;
+	int result = -1;
+
+	attach->params = kw_args_copy(args);
+	if (!attach->params)
+		return kw_fail(err, -ENOMEM, "no memory to record the call");
+	if (kw_key_arg(args, "psk", KW_SECRET_TLS, &options->psk, err) == 0 &&
+	    kw_dhchap_keys_arg(args, &options->dhchap, err) == 0)
+		result = kw_path_attach(attach, err);
+	kw_dhchap_credentials_release(&options->dhchap);
+	kw_key_release(options->psk);
+	json_decref(attach->params);
+	return result;
+}
+
 static json_t *attach_controller(const struct kw_args *args, struct kw_error *err)
 {
-	const char *name = kw_arg_string(args, "name");
-	struct kw_nvme_options options;
+	struct kw_path_policy policy = kw_default_policy();
+	struct kw_attach attach = {
+		.name = kw_arg_string(args, "name"),
+		.wait = read_wait(args),
+		.mode = read_mode(args),
+		.policy = kw_arg_given(args, "multipath_opts") ? &policy : NULL,
+	};
 
-	if (check_name(name, err) < 0 || read_options(&options, args, err) < 0)
+	if (kw_controller_check_name(attach.name, err) < 0 ||
+	    kw_path_policy_read(&policy, args, err) < 0 ||
+	    read_options(&attach.options, args, err) < 0 ||
+	    attach_with_keys(&attach, args, err) < 0)
 		return NULL;
-	struct kw_controller *controller = kw_controller_attach(name, &options, err);
 
-	if (!controller)
-		return NULL;
-	controller->record = kw_record_add(KW_RECORD_BDEV, "bdev_nvme_attach_controller",
-					   kw_args_copy(args), err);
-	if (!controller->record) {
-		kw_controller_detach(controller);
-		return NULL;
-	}
-
-	json_t *names = json_array();
+	const struct kw_controller *controller = kw_controller_find(attach.name, err);
 	const struct kw_nvme_disk *disk;
+	json_t *names = json_array();
 
 	TAILQ_FOREACH(disk, &controller->disks, link)
 		json_array_append_new(names, json_string(disk->bdev.info.name));
@@ -99,25 +161,10 @@ static json_t *attach_controller(const struct kw_args *args, struct kw_error *er
 
 static json_t *detach_controller(const struct kw_args *args, struct kw_error *err)
 {
-	struct kw_controller *controller = kw_controller_find(kw_arg_string(args, "name"), err);
-	struct kw_nvme_ctrlr_info info;
+	struct kw_transport_id id = {0};
 
-	if (!controller)
-		return NULL;
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	for (size_t i = 0; i < KW_COUNT_OF(path_fields); i++) {
-		const struct path_field *field = &path_fields[i];
-		const char *wanted = text_or_empty(args, field->name);
-		const char *actual = (const char *)&info.id + field->offset;
-
-		if (wanted[0] && field->compare(wanted, actual) != 0)
-			return kw_rpc_fail(
-				err, -ENXIO,
-				"controller '%s' has no path with %s '%s'; its path has '%s'",
-				controller->name, field->name, wanted, actual);
-	}
-	kw_controller_detach(controller);
-	return json_true();
+	read_id(&id, args);
+	return kw_path_detach(kw_arg_string(args, "name"), &id, true, err) < 0 ? NULL : json_true();
 }
 
 static json_t *get_controllers(const struct kw_args *args, struct kw_error *err)
@@ -141,16 +188,10 @@ static json_t *get_controllers(const struct kw_args *args, struct kw_error *err)
 static json_t *reset_controller(const struct kw_args *args, struct kw_error *err)
 {
 	struct kw_controller *controller = kw_controller_find(kw_arg_string(args, "name"), err);
-	unsigned int cntlid = kw_arg_uint(args, "cntlid");
-	struct kw_nvme_ctrlr_info info;
 
-	if (!controller)
+	if (!controller || kw_controller_reset(controller, kw_arg_uint(args, "cntlid"), err) < 0)
 		return NULL;
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	if (cntlid != 0 && cntlid != info.cntlid)
-		return kw_rpc_fail(err, -ENODEV, "controller '%s' has cntlid %u, not %u",
-				   controller->name, info.cntlid, cntlid);
-	return kw_controller_reset(controller, err) < 0 ? NULL : json_true();
+	return json_true();
 }
 
 static json_t *get_io_paths(const struct kw_args *args, struct kw_error *err)
@@ -173,15 +214,22 @@ static const struct kw_rpc_param attach_params[] = {
 	{"num_io_queues", KW_PARAM_UINT, NULL, "I/O queues to ask for; each core or job uses one",
 	 .fallback = "1024", .min = 1, .max = UINT16_MAX},
 	KW_RECONNECT_PARAMS,
-	{"multipath", KW_PARAM_STRING, "-x", "What a second path would be for; one is refused",
-	 .choices = "disable failover multipath", .use = KW_PARAM_IGNORED},
+	{"multipath", KW_PARAM_STRING, "-x",
+	 "How a path under a name that exists is used: as the others are, or else multipath",
+	 .choices = "disable failover multipath"},
+	{"wait_for", KW_PARAM_STRING, NULL,
+	 "Which path of the name must connect before the call returns; the others keep trying",
+	 .fallback = "\"this\"", .choices = "this any none"},
+	{KW_OWN_NSIDS, KW_PARAM_UINTS,
+	 .help = "Namespaces whose bdevs do not take their UUIDs, as saved after a clash. "
+		 "Only a name's first path sets it"},
 	KW_IGNORED("priority", STRING, "-p", "Socket priority"),
 	KW_IGNORED("max_bdevs", UINT, "-m", "Most names to return: all are"),
 	KW_LACKING("prchk_reftag", BOOL, "-r", "Check reference tags"),
 	KW_LACKING("prchk_guard", BOOL, "-g", "Check guard tags"),
-	KW_LACKING("psk", STRING, "-k", "Pre-shared key for TLS"),
-	KW_LACKING("dhchap_key", STRING, NULL, "Key that authenticates this host"),
-	KW_LACKING("dhchap_ctrlr_key", STRING, NULL, "Key that authenticates the controller"),
+	{"psk", KW_PARAM_STRING, "-k",
+	 .help = "Key for TLS: its name in the keyring, or the absolute path of its file"},
+	KW_HOST_KEY_PARAMS,
 	KW_LACKING("allow_unrecognized_csi", BOOL, "-U", "Attach namespaces of any command set"),
 	{"multipath_opts", KW_PARAM_OBJECT, .help = "Multipath", .members = kw_multipath_params},
 	{0},
@@ -200,8 +248,8 @@ static const struct kw_rpc_param get_params[] = {
 
 static const struct kw_rpc_param reset_params[] = {
 	{"name", KW_PARAM_STRING, "#1", "Name of the controller", .required = true},
-	{"cntlid", KW_PARAM_UINT, "-c", "Reset it only if it has this controller ID",
-	 .max = UINT16_MAX},
+	{"cntlid", KW_PARAM_UINT, "-c",
+	 "Controller ID of the path to reset; all in turn if not given", .max = UINT16_MAX},
 	{0},
 };
 
@@ -225,7 +273,8 @@ static const struct kw_rpc_method controller_methods[] = {
 	{
 		.name = "bdev_nvme_detach_controller",
 		.aliases = "delete_nvme_controller",
-		.help = "Remove a controller and its bdevs, if its path has the values given",
+		.help = "Remove the paths that have the values given, and the bdevs that have no "
+			"other",
 		.params = detach_params,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
 		.handler = detach_controller,
@@ -234,11 +283,12 @@ static const struct kw_rpc_method controller_methods[] = {
 		.name = "bdev_nvme_get_controllers",
 		.aliases = "get_nvme_controllers",
 		.help = "List the attached NVMe controllers",
-		.result =
-			"An array with each one's `name`, and in `ctrlrs` its state and addresses",
+		.result = "An array with each one's `name`, and in `ctrlrs` each path's state and "
+			  "addresses",
 		.params = get_params,
 		.output = KW_PRINT_JSON,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = get_controllers,
 	},
 	{
@@ -246,16 +296,17 @@ static const struct kw_rpc_method controller_methods[] = {
 		.help = "Drop a controller's connections and make new ones; I/O waits meanwhile",
 		.params = reset_params,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = reset_controller,
 	},
 	{
 		.name = "bdev_nvme_get_io_paths",
-		.help = "Show which reactors use NVMe bdevs, and whether their queues are "
-			"connected",
+		.help = "Show each reactor's paths to NVMe bdevs, and their states",
 		.result = "`poll_groups`, an array with each such reactor's `io_paths`",
 		.params = io_paths_params,
 		.output = KW_PRINT_JSON,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = get_io_paths,
 	},
 };

@@ -1,7 +1,7 @@
 /* Controllers, disks and paths as the RPC methods show them. */
 #include "bdev/nvme/module.h"
 
-static json_t *describe_id(const struct kw_transport_id *id)
+json_t *kw_nvme_describe_id(const struct kw_transport_id *id)
 {
 	if (kw_nvme_is_drive(id))
 		return json_pack("{s:s, s:s}", "trtype", id->trtype, "traddr", id->traddr);
@@ -9,7 +9,7 @@ static json_t *describe_id(const struct kw_transport_id *id)
 			 "traddr", id->traddr, "trsvcid", id->trsvcid, "subnqn", id->subnqn);
 }
 
-json_t *kw_controller_describe(const struct kw_controller *controller)
+static json_t *describe_path(const struct kw_path *path)
 {
 	static const char *const states[] = {
 		[KW_NVME_CONNECTING] = "resetting",
@@ -17,17 +17,22 @@ json_t *kw_controller_describe(const struct kw_controller *controller)
 		[KW_NVME_WAITING] = "reconnect_is_delayed",
 		[KW_NVME_GONE] = "failed",
 	};
-	struct kw_nvme_ctrlr_info info;
+	struct kw_nvme_ctrlr_info info = kw_path_info(path);
 
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	json_t *path =
-		json_pack("{s:s, s:o, s:i, s:{s:s, s:s, s:s}}", "state", states[info.state], "trid",
-			  describe_id(&info.id), "cntlid", info.cntlid, "host", "nqn",
-			  info.id.hostnqn, "addr", info.id.hostaddr, "svcid", info.id.hostsvcid);
+	return json_pack("{s:s, s:o, s:i, s:{s:s, s:s, s:s}}", "state", states[info.state], "trid",
+			 kw_nvme_describe_id(&info.id), "cntlid", info.cntlid, "host", "nqn",
+			 info.id.hostnqn, "addr", info.id.hostaddr, "svcid", info.id.hostsvcid);
+}
 
+json_t *kw_controller_describe(const struct kw_controller *controller)
+{
+	json_t *paths = json_array();
+
+	for (const struct kw_path *each = NULL; (each = kw_path_next(controller, each));)
+		json_array_append_new(paths, describe_path(each));
 	/* The outer `trid` is where 19.10 had it. */
-	return json_pack("{s:s, s:o, s:[o]}", "name", controller->name, "trid",
-			 describe_id(&info.id), "ctrlrs", path);
+	return json_pack("{s:s, s:o, s:o}", "name", controller->name, "trid",
+			 kw_nvme_describe_id(&kw_path_next(controller, NULL)->id), "ctrlrs", paths);
 }
 
 static json_t *describe_identity(const struct kw_nvme_ctrlr_info *info)
@@ -55,25 +60,54 @@ static json_t *describe_version(uint32_t version)
 	return json_sprintf("%u.%u", NVME_VS_MJR(version), NVME_VS_MNR(version));
 }
 
-json_t *kw_nvme_disk_describe(const struct kw_bdev *bdev)
+/* NULL if the controller has stated none. */
+static const char *name_ana_state(uint8_t state)
 {
-	const struct kw_nvme_disk *disk = kw_nvme_disk_of(bdev);
-	struct kw_nvme_ctrlr_info info;
+	static const char *const names[] = {
+		[NVME_ANA_STATE_OPTIMIZED] = "optimized",
+		[NVME_ANA_STATE_NONOPTIMIZED] = "non_optimized",
+		[NVME_ANA_STATE_INACCESSIBLE] = "inaccessible",
+		[NVME_ANA_STATE_PERSISTENT_LOSS] = "persistent_loss",
+		[NVME_ANA_STATE_CHANGE] = "change",
+	};
 
-	kw_nvme_describe(disk->controller->path.ctrlr, &info);
-	json_t *path = json_pack("{s:o, s:o, s:{s:o}, s:{s:I, s:b}}", "trid", describe_id(&info.id),
-				 "ctrlr_data", describe_identity(&info), "vs", "nvme_version",
-				 describe_version(info.version), "ns_data", "id",
-				 (json_int_t)disk->ns.nsid, "can_share", disk->ns.shared);
+	return state < KW_COUNT_OF(names) ? names[state] : NULL;
+}
+
+static json_t *describe_member(const struct kw_member *member)
+{
+	struct kw_nvme_ctrlr_info info = kw_path_info(member->path);
+	const char *state = name_ana_state(kw_nvme_ana_state(member->path->ctrlr, &member->ns));
+	json_t *path = json_pack(
+		"{s:o, s:o, s:{s:o}, s:{s:I, s:s*, s:b}}", "trid", kw_nvme_describe_id(&info.id),
+		"ctrlr_data", describe_identity(&info), "vs", "nvme_version",
+		describe_version(info.version), "ns_data", "id", (json_int_t)member->ns.nsid,
+		"ana_state", state, "can_share", member->ns.shared);
 
 	if (kw_nvme_is_drive(&info.id))
 		json_object_set_new(path, "pci_address", json_string(info.id.traddr));
-	return json_pack("{s:[o], s:s}", "nvme", path, "mp_policy", "active_passive");
+	return path;
+}
+
+json_t *kw_nvme_disk_describe(const struct kw_bdev *bdev)
+{
+	const struct kw_nvme_disk *disk = kw_nvme_disk_of(bdev);
+	const struct kw_member *member;
+	json_t *paths = json_array();
+
+	TAILQ_FOREACH(member, &disk->members, link)
+		json_array_append_new(paths, describe_member(member));
+	if (disk->policy.kind == KW_ACTIVE_PASSIVE)
+		return json_pack("{s:o, s:s}", "nvme", paths, "mp_policy", "active_passive");
+	if (disk->policy.kind == KW_QUEUE_DEPTH)
+		return json_pack("{s:o, s:s, s:s}", "nvme", paths, "mp_policy", "active_active",
+				 "selector", "queue_depth");
+	return json_pack("{s:o, s:s, s:s, s:I}", "nvme", paths, "mp_policy", "active_active",
+			 "selector", "round_robin", "rr_min_io", (json_int_t)disk->policy.min_io);
 }
 
 struct path_list {
-	const struct kw_bdev *only;
-	struct kw_nvme_ctrlr_info info;
+	const struct kw_nvme_disk *disk;
 	json_t *groups;
 };
 
@@ -106,26 +140,27 @@ static json_t *paths_of_reactor(json_t *groups, unsigned int reactor_id)
 static void list_use(const struct kw_path_use *use, void *context)
 {
 	struct path_list *list = context;
-	const struct kw_transport_id *id = &list->info.id;
-
-	if (!use->disk->listed || (list->only && list->only != &use->disk->bdev))
-		return;
-	json_t *path = json_pack("{s:s, s:i, s:b, s:b, s:b, s:{s:s, s:s, s:s, s:s}}", "bdev_name",
-				 use->disk->bdev.info.name, "cntlid", list->info.cntlid, "current",
-				 use->connected, "connected", use->connected, "accessible", true,
-				 "transport", "trtype", id->trtype, "traddr", id->traddr, "trsvcid",
-				 id->trsvcid, "adrfam", id->adrfam);
+	const struct kw_transport_id *id = &use->path->id;
+	bool accessible = use->ana_state <= NVME_ANA_STATE_NONOPTIMIZED;
+	json_t *path = json_pack(
+		"{s:s, s:i, s:b, s:b, s:b, s:s*, s:{s:s, s:s, s:s, s:s}}", "bdev_name",
+		list->disk->bdev.info.name, "cntlid", kw_path_info(use->path).cntlid, "current",
+		use->current, "connected", use->connected, "accessible", accessible, "ana_state",
+		name_ana_state(use->ana_state), "transport", "trtype", id->trtype, "traddr",
+		id->traddr, "trsvcid", id->trsvcid, "adrfam", id->adrfam);
 
 	json_array_append_new(paths_of_reactor(list->groups, use->reactor_id), path);
 }
 
 json_t *kw_nvme_describe_io_paths(const struct kw_bdev *bdev)
 {
-	struct path_list list = {.only = bdev, .groups = json_array()};
+	struct path_list list = {.groups = json_array()};
 
 	for (struct kw_controller *each = NULL; (each = kw_controller_next(each));) {
-		kw_nvme_describe(each->path.ctrlr, &list.info);
-		kw_path_visit_uses(&each->path, list_use, &list);
+		TAILQ_FOREACH(list.disk, &each->disks, link) {
+			if (!bdev || bdev == &list.disk->bdev)
+				kw_nvme_disk_visit_uses(list.disk, list_use, &list);
+		}
 	}
 	return json_pack("{s:o}", "poll_groups", list.groups);
 }

@@ -1,6 +1,7 @@
 /* A controller's SMART log, under the names that SPDK gives it. */
 #include "bdev/nvme/module.h"
 
+#include <errno.h>
 #include <string.h>
 
 #define ZERO_CELSIUS_KELVIN 273
@@ -64,6 +65,15 @@ static json_t *describe_health(const struct kw_nvme_ctrlr_info *info,
 	return health;
 }
 
+static struct kw_path *best_path(const struct kw_controller *controller)
+{
+	for (struct kw_path *each = NULL; (each = kw_path_next(controller, each));) {
+		if (kw_path_info(each).state == KW_NVME_LIVE)
+			return each;
+	}
+	return kw_path_next(controller, NULL);
+}
+
 static json_t *get_health_info(const struct kw_args *args, struct kw_error *err)
 {
 	struct kw_controller *controller = kw_controller_find(kw_arg_string(args, "name"), err);
@@ -72,13 +82,19 @@ static json_t *get_health_info(const struct kw_args *args, struct kw_error *err)
 
 	if (!controller)
 		return NULL;
-	controller->references++;
+	struct kw_path *path = best_path(controller);
+
+	if (!path) {
+		kw_error_set(err, -ENODEV, "the controller has no path");
+		return NULL;
+	}
+	kw_path_hold(path);
 	kw_rpc_begin_wait();
-	int result = kw_nvme_read_health(controller->path.ctrlr, &log, err);
+	int result = kw_nvme_read_health(path->ctrlr, &log, err);
 
 	kw_rpc_end_wait();
-	kw_nvme_describe(controller->path.ctrlr, &info);
-	kw_controller_release(controller);
+	kw_nvme_describe(path->ctrlr, &info);
+	kw_path_release(path);
 	return result < 0 ? NULL : describe_health(&info, &log);
 }
 
@@ -95,6 +111,7 @@ static const struct kw_rpc_method health_methods[] = {
 		.params = health_params,
 		.output = KW_PRINT_JSON,
 		.bad_params_code = KW_RPC_INTERNAL_ERROR,
+		.is_read_only = true,
 		.handler = get_health_info,
 	},
 };

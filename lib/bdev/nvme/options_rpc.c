@@ -6,6 +6,7 @@
 #define DEFAULT_RETRY_COUNT 3
 
 static struct kw_nvme_options settings = {.retry_count = DEFAULT_RETRY_COUNT};
+static struct kw_path_policy default_policy = {.min_io = 1};
 /* The parameters of all the calls so far, as one call. */
 static json_t *recorded_params;
 static struct kw_record *record;
@@ -62,6 +63,11 @@ int kw_controller_options(struct kw_nvme_options *options, const struct kw_args 
 	return check_reconnect(options, err);
 }
 
+struct kw_path_policy kw_default_policy(void)
+{
+	return default_policy;
+}
+
 static int record_options(const struct kw_args *args, struct kw_error *err)
 {
 	json_t *params = kw_args_copy(args);
@@ -83,13 +89,15 @@ static int record_options(const struct kw_args *args, struct kw_error *err)
 
 static json_t *set_options(const struct kw_args *args, struct kw_error *err)
 {
+	struct kw_path_policy policy = default_policy;
 	struct kw_nvme_options options;
 
 	if (kw_controllers_exist())
 		return kw_rpc_fail(err, -EPERM,
 				   "an NVMe controller is attached; set the options before the "
 				   "first attach, or detach every controller");
-	if (kw_controller_options(&options, args, err) < 0)
+	if (kw_controller_options(&options, args, err) < 0 ||
+	    kw_dhchap_policy_arg(args, &options.dhchap.policy, err) < 0)
 		return NULL;
 	override_from_us(&options.io_timeout_ms, args, "timeout_us");
 	override_from_us(&options.admin_timeout_ms, args, "timeout_admin_us");
@@ -103,8 +111,11 @@ static json_t *set_options(const struct kw_args *args, struct kw_error *err)
 	override(&options.rdma.resolve_timeout_ms, args, "rdma_cm_event_timeout_ms");
 	if (kw_arg_given(args, "bdev_retry_count"))
 		options.retry_count = (int32_t)kw_arg_int(args, "bdev_retry_count");
-	if (record_options(args, err) < 0)
+	if (kw_arg_given(args, "disable_auto_failback"))
+		policy.stays = kw_arg_bool(args, "disable_auto_failback");
+	if (kw_path_policy_read(&policy, args, err) < 0 || record_options(args, err) < 0)
 		return NULL;
+	default_policy = policy;
 	settings = options;
 	return json_true();
 }
@@ -114,16 +125,6 @@ static json_t *set_hotplug(const struct kw_args *args, struct kw_error *err)
 {
 	return json_true();
 }
-
-const struct kw_rpc_param kw_multipath_params[] = {
-	{"policy", KW_PARAM_STRING, .help = "How several paths are used",
-	 .fallback = "\"active_passive\"", .choices = "active_passive active_active",
-	 .use = KW_PARAM_UNSUPPORTED},
-	{"selector", KW_PARAM_STRING, .help = "How an active path is chosen",
-	 .choices = "round_robin queue_depth", .use = KW_PARAM_IGNORED},
-	KW_IGNORED("min_io", UINT, NULL, "I/Os on one path before the next"),
-	{0},
-};
 
 static const struct kw_rpc_param options_params[] = {
 	{"timeout_us", KW_PARAM_UINT, "-t",
@@ -171,15 +172,18 @@ static const struct kw_rpc_param options_params[] = {
 	KW_IGNORED("nvme_ioq_poll_period_us", UINT, "-i", "How often I/O queues are polled"),
 	KW_IGNORED("io_queue_requests", UINT, "-s", "Request structures for each queue"),
 	KW_IGNORED("allow_accel_sequence", BOOL, NULL, "Use the offload framework"),
-	KW_IGNORED("dhchap_digests", STRINGS, NULL, "Hashes to offer when authenticating"),
-	KW_IGNORED("dhchap_dhgroups", STRINGS, NULL, "Groups to offer when authenticating"),
+	{"dhchap_digests", KW_PARAM_STRINGS,
+	 .help = "Hashes to offer when authenticating; otherwise all"},
+	{"dhchap_dhgroups", KW_PARAM_STRINGS,
+	 .help = "Groups to offer when authenticating; otherwise all"},
 	KW_LACKING("arbitration_burst", UINT, NULL, "Commands that a drive takes from one queue"),
 	KW_LACKING("low_priority_weight", UINT, NULL, "Share of a drive's low-priority queues"),
 	KW_LACKING("medium_priority_weight", UINT, NULL, "Share of its medium-priority queues"),
 	KW_LACKING("high_priority_weight", UINT, NULL, "Share of its high-priority queues"),
 	KW_LACKING("nvme_error_stat", BOOL, "-m", "Count errors by NVMe status"),
 	KW_LACKING("io_path_stat", BOOL, NULL, "Count I/O by path"),
-	KW_LACKING("disable_auto_failback", BOOL, "-f", "Stay on a path after a failover"),
+	{"disable_auto_failback", KW_PARAM_BOOL, "-f",
+	 .help = "Stay on a path after a failover, when the earlier one returns"},
 	KW_LACKING("rdma_umr_per_io", BOOL, NULL, "Register memory for each I/O"),
 	{"multipath_opts", KW_PARAM_OBJECT, .help = "Multipath", .members = kw_multipath_params},
 	{0},

@@ -1,5 +1,4 @@
 /* Tells the drive where a command's data is: by PRPs, by an SGL, or in the bounce buffer. */
-#include "nvme/bounce.h"
 #include "nvme/pcie/pcie.h"
 
 #include <string.h>
@@ -106,24 +105,15 @@ static bool describe_in_place(const struct kw_pcie_link *link, struct kw_nvme_sl
 	return describe_by_sgl(link, slot, prps.list) || describe_by_prps(link, slot, prps);
 }
 
-static size_t bounce_offset(const struct kw_pcie_link *link,
-			    const struct kw_pcie_transfer *transfer)
-{
-	return (size_t)__builtin_ctzll(transfer->chunks) * link->chunk_size;
-}
-
 static bool bounce(struct kw_pcie_link *link, struct kw_pcie_transfer *transfer,
 		   const struct kw_nvme_slot *slot, struct prps prps)
 {
-	transfer->chunks = kw_bounce_take(&link->taken_chunks, slot->length, link->chunk_size);
+	transfer->chunks = kw_bounce_begin(&link->bounce, slot);
 	if (!transfer->chunks)
 		return false;
-	size_t offset = bounce_offset(link, transfer);
+	size_t offset = kw_bounce_offset(&link->bounce, transfer->chunks);
 
-	if (kw_cmd_direction(&slot->cmd) == KW_TO_CONTROLLER)
-		kw_iov_gather((char *)link->bounce.memory + offset,
-			      &(struct kw_iov_cursor){.iov = slot->iov}, slot->length);
-	return add_prps(&prps, link->bounce.bus_address + offset, slot->length);
+	return add_prps(&prps, link->bounce_area.bus_address + offset, slot->length);
 }
 
 bool kw_pcie_place_data(struct kw_pcie_link *link, uint16_t index, struct kw_nvme_slot *slot)
@@ -144,15 +134,4 @@ bool kw_pcie_place_data(struct kw_pcie_link *link, uint16_t index, struct kw_nvm
 	if (kw_likely(link->qid != 0 && describe_in_place(link, slot, prps)))
 		return true;
 	return bounce(link, &link->transfers[index], slot, prps);
-}
-
-void kw_pcie_end_bounce(struct kw_pcie_link *link, struct kw_pcie_transfer *transfer,
-			const struct kw_nvme_slot *slot, kw_status status)
-{
-	if (kw_cmd_direction(&slot->cmd) == KW_TO_HOST && kw_status_code(status) == NVME_SC_SUCCESS)
-		kw_iov_scatter(&(struct kw_iov_cursor){.iov = slot->iov},
-			       (char *)link->bounce.memory + bounce_offset(link, transfer),
-			       slot->length);
-	link->taken_chunks &= ~transfer->chunks;
-	transfer->chunks = 0;
 }

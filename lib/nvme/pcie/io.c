@@ -123,7 +123,7 @@ static void complete(struct kw_pcie_link *link, const struct kw_nvme_cpl *entry)
 	transfer->at_drive = false;
 	link->at_drive--;
 	if (kw_unlikely(transfer->chunks))
-		kw_pcie_end_bounce(link, transfer, slot, status);
+		kw_bounce_end(&link->bounce, &transfer->chunks, slot, status);
 	kw_nvme_complete(link->queue, slot, status, entry->result);
 }
 

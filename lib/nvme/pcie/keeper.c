@@ -84,7 +84,7 @@ static void give(struct kw_pcie_link *link)
 static void take_back(struct kw_pcie_link *link)
 {
 	pthread_mutex_unlock(&link->drive->mutex);
-	bool deleted = kw_pcie_delete_queues(link);
+	bool deleted = !link->awaits_reset && kw_pcie_delete_queues(link);
 
 	pthread_mutex_lock(&link->drive->mutex);
 	if (deleted)

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "nvme/bounce.h"
 #include "nvme/host.h"
 #include "pci/pci.h"
 
@@ -44,11 +45,10 @@ struct kw_pcie_link {
 	uint16_t entries; /* In each ring: one more than the commands, so that neither fills. */
 	uint32_t page_size;
 	uint32_t list_size; /* For each slot; a power of two, so that no list crosses a page. */
-	uint32_t chunk_size;
 	struct kw_pcie_area submissions;
 	struct kw_pcie_area completions;
 	struct kw_pcie_area lists;
-	struct kw_pcie_area bounce;
+	struct kw_pcie_area bounce_area;
 	struct kw_pcie_area shadows; /* The admin link has these two for all. */
 	struct kw_pcie_area event_indexes;
 	void *memory;
@@ -62,7 +62,7 @@ struct kw_pcie_link {
 	uint16_t phase;
 	uint16_t at_drive;
 	bool is_open;
-	uint64_t taken_chunks;
+	struct kw_bounce bounce;
 	STAILQ_HEAD(, kw_pcie_transfer) line; /* Submitted, and not yet in the ring. */
 	struct kw_task flush;
 	struct kw_poller poller;
@@ -80,6 +80,8 @@ struct kw_pcie_link {
 		KW_LINK_RELEASED /* The drive and the keeper have done with it. */
 	} state;
 	bool is_retired; /* Its reactor has done with it, and waits for `dead`. */
+	/* Set before retiring. A drive that is about to be reset may hang in deleting the queue. */
+	bool awaits_reset;
 	uint16_t *aborts;
 	uint16_t abort_count;
 	TAILQ_ENTRY(kw_pcie_link) entry;
@@ -214,9 +216,6 @@ void kw_pcie_want_abort(struct kw_pcie_link *link, uint16_t cid);
 
 /* Fills in the data pointer. False if the command must wait for the bounce buffer. */
 bool kw_pcie_place_data(struct kw_pcie_link *link, uint16_t index, struct kw_nvme_slot *slot);
-/* For a completed command that has chunks. Needs no entering. */
-void kw_pcie_end_bounce(struct kw_pcie_link *link, struct kw_pcie_transfer *transfer,
-			const struct kw_nvme_slot *slot, kw_status status);
 
 /* io.c: the link's reactor */
 

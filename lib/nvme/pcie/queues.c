@@ -1,5 +1,4 @@
 /* A link's memory, and the admin commands that give it to the drive and take it back. */
-#include "nvme/bounce.h"
 #include "nvme/pcie/pcie.h"
 
 #include <errno.h>
@@ -46,7 +45,7 @@ static bool allocate(struct kw_pcie_link *link)
 		{&link->submissions, link->entries * sizeof(struct kw_nvme_cmd)},
 		{&link->completions, link->entries * sizeof(struct kw_nvme_cpl)},
 		{&link->lists, (size_t)link->session.depth * link->list_size},
-		{&link->bounce, (size_t)KW_BOUNCE_CHUNKS * link->chunk_size},
+		{&link->bounce_area, (size_t)KW_BOUNCE_CHUNKS * link->bounce.chunk_size},
 		{&link->shadows, shadow_size},
 		{&link->event_indexes, shadow_size},
 	};
@@ -81,13 +80,14 @@ bool kw_pcie_equip(struct kw_pcie_link *link)
 	link->page_size = drive->page_size;
 	link->entries = link->session.depth + 1;
 	link->list_size = KW_MAX(max_transfer / link->page_size * sizeof(uint64_t), LIST_SIZE_MIN);
-	link->chunk_size = KW_MAX(max_transfer / KW_BOUNCE_CHUNKS, KW_PAGE_SIZE);
+	link->bounce.chunk_size = KW_MAX(max_transfer / KW_BOUNCE_CHUNKS, KW_PAGE_SIZE);
 	link->tail_bell.bell =
 		kw_pcie_register(link->device, KW_PCIE_DOORBELLS + doorbell_offset(link, false));
 	link->head_bell.bell =
 		kw_pcie_register(link->device, KW_PCIE_DOORBELLS + doorbell_offset(link, true));
 	if (!allocate(link))
 		return false;
+	link->bounce.memory = link->bounce_area.memory;
 	if (link->qid == 0 && shadows_fit(drive, 0))
 		use_shadows(link, link);
 	return true;

@@ -125,6 +125,7 @@ static bool disconnect_link(struct kw_nvme_queue *queue, bool discard)
 	struct kw_pcie_link *link = pcie_queue_of(queue)->link;
 
 	if (link) {
+		link->awaits_reset = queue->spent_epoch == queue->session.epoch;
 		kw_pcie_link_close(link);
 		kw_pcie_retire(link);
 	}

@@ -236,8 +236,7 @@ static void tend(struct kw_rdma_user *user)
 {
 	struct kw_host_link *link;
 
-	LIST_FOREACH(link, &links, entry)
-	{
+	LIST_FOREACH(link, &links, entry) {
 		if (link->has_ended || !link->domain || !kw_rdma_domain_is_gone(link->domain))
 			continue;
 		kw_error_set(&link->failure, -ENODEV, "the RDMA device was removed");

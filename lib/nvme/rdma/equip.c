@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define ADMIN_BOUNCE_SIZE (64 * KW_KIB)
 #define IO_BOUNCE_MIN (512 * KW_KIB)
 /* Sends are reaped late, so there is room for two for each command. */
 #define SENDS_PER_RECEIVE 2
@@ -73,8 +72,7 @@ static int enter_lane(struct kw_host_link *link, struct kw_error *err)
 {
 	struct kw_host_lane *lane;
 
-	LIST_FOREACH(lane, &lanes, entry)
-	{
+	LIST_FOREACH(lane, &lanes, entry) {
 		if (lane->reactor_id == link->reactor_id && lane->cq.domain == link->domain &&
 		    kw_rdma_cq_reserve(&lane->cq, cq_entries(link)))
 			break;
@@ -100,8 +98,8 @@ static void leave_lane(struct kw_host_link *link)
 
 static int allocate(struct kw_host_link *link, struct kw_error *err)
 {
-	size_t bounce_size =
-		link->qid ? KW_MAX(link->session.max_transfer, IO_BOUNCE_MIN) : ADMIN_BOUNCE_SIZE;
+	size_t bounce_size = link->qid ? KW_MAX(link->session.max_transfer, IO_BOUNCE_MIN)
+				       : KW_NVME_ADMIN_DATA_MAX;
 
 	link->transfers = kw_lines_alloc(link->receive_count * sizeof(*link->transfers));
 	link->receives = kw_lines_alloc(link->receive_count * sizeof(*link->receives));
@@ -118,7 +116,8 @@ static int allocate(struct kw_host_link *link, struct kw_error *err)
 		return kw_fail(err, -ENODEV, "the RDMA device %s is gone", link->domain->name);
 	link->local_key = region->lkey;
 	link->remote_key = region->rkey;
-	link->chunk_size = bounce_size / KW_BOUNCE_CHUNKS;
+	link->bounce.memory = link->memory;
+	link->bounce.chunk_size = bounce_size / KW_BOUNCE_CHUNKS;
 	link->capsules = (void *)(link->memory + bounce_size);
 	return 0;
 }

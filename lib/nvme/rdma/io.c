@@ -16,41 +16,14 @@ static struct kw_nvme_slot *slot_of(const struct kw_host_link *link,
 	return &link->queue->slots[transfer - link->transfers];
 }
 
-/* The bounce buffer */
-
-static uint8_t *bounce_buffer(const struct kw_host_link *link,
-			      const struct kw_host_transfer *transfer)
-{
-	return link->memory + (size_t)__builtin_ctzll(transfer->chunks) * link->chunk_size;
-}
-
-/* False if there is no room yet. */
-static bool bounce(struct kw_host_link *link, struct kw_host_transfer *transfer,
-		   const struct kw_nvme_slot *slot)
-{
-	transfer->chunks = kw_bounce_take(&link->taken_chunks, slot->length, link->chunk_size);
-	if (!transfer->chunks)
-		return false;
-	if (kw_cmd_direction(&slot->cmd) == KW_TO_CONTROLLER)
-		kw_iov_gather(bounce_buffer(link, transfer),
-			      &(struct kw_iov_cursor){.iov = slot->iov}, slot->length);
-	return true;
-}
-
 /* Completions */
 
 static void finish(struct kw_host_link *link, struct kw_host_transfer *transfer)
 {
 	struct kw_nvme_slot *slot = slot_of(link, transfer);
 
-	if (kw_unlikely(transfer->chunks)) {
-		if (kw_cmd_direction(&slot->cmd) == KW_TO_HOST &&
-		    kw_status_code(transfer->status) == NVME_SC_SUCCESS)
-			kw_iov_scatter(&(struct kw_iov_cursor){.iov = slot->iov},
-				       bounce_buffer(link, transfer), slot->length);
-		link->taken_chunks &= ~transfer->chunks;
-		transfer->chunks = 0;
-	}
+	if (kw_unlikely(transfer->chunks))
+		kw_bounce_end(&link->bounce, &transfer->chunks, slot, transfer->status);
 	kw_nvme_complete(link->queue, slot, transfer->status, transfer->result);
 }
 
@@ -152,11 +125,15 @@ static bool place_data(struct kw_host_link *link, struct kw_host_transfer *trans
 		       struct kw_nvme_slot *slot)
 {
 	const struct ibv_mr *region = find_in_place(link, slot);
+	uintptr_t address = (uintptr_t)slot->iov->iov_base;
 
-	if (kw_unlikely(!region) && !bounce(link, transfer, slot))
-		return false;
-	uintptr_t address =
-		(uintptr_t)(region ? slot->iov->iov_base : bounce_buffer(link, transfer));
+	if (kw_unlikely(!region)) {
+		transfer->chunks = kw_bounce_begin(&link->bounce, slot);
+		if (!transfer->chunks)
+			return false;
+		address = (uintptr_t)link->bounce.memory +
+			  kw_bounce_offset(&link->bounce, transfer->chunks);
+	}
 
 	if (slot->length <= link->capsule_data && slot->cmd.opcode != nvme_admin_fabrics &&
 	    kw_cmd_direction(&slot->cmd) == KW_TO_CONTROLLER) {

@@ -68,7 +68,6 @@ struct kw_host_link {
 	/* The bounce buffer, then the commands, then the responses. */
 	uint8_t *memory;
 	size_t memory_size;
-	uint32_t chunk_size;
 	uint32_t local_key;
 	uint32_t remote_key;
 	struct kw_nvme_cmd *capsules;
@@ -81,7 +80,7 @@ struct kw_host_link {
 	uint32_t posted;
 	uint32_t signalled;
 	uint32_t retired;
-	uint64_t taken_chunks;
+	struct kw_bounce bounce;
 	struct kw_host_transfers line;
 	struct kw_host_transfers unreleased;
 	struct ibv_recv_wr *spent_receives;

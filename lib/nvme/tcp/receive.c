@@ -24,7 +24,7 @@ static void refuse(struct kw_host_tcp *tcp, enum kw_pdu_fault_code code, uint32_
 		iov.iov_len = kw_pdu_build_termination(
 			pdu, KW_PDU_H2C_TERM, &fault, stream->reader.header,
 			stream->reader.header ? stream->reader.header_size : 0);
-		kw_tcp_send(tcp->watch.fd, &iov, 1);
+		kw_stream_send(&tcp->socket, &iov, 1);
 	}
 	kw_nvme_queue_fail(&tcp->queue, KW_ENDED_BY_US, "the target broke the protocol: %s", cause);
 }
@@ -71,13 +71,20 @@ static struct kw_nvme_slot *find_command(struct kw_host_tcp *tcp, uint16_t cid, 
 	return slot;
 }
 
+/* Authentication Receive only gives a limit, and SPDK sends no more than the message. */
+static bool lacks_data(const struct kw_nvme_slot *slot, uint32_t moved)
+{
+	return moved != slot->length && (slot->cmd.opcode != nvme_admin_fabrics ||
+					 slot->cmd.fctype != nvme_fabrics_type_auth_receive);
+}
+
 static void complete(struct kw_host_tcp *tcp, struct kw_nvme_slot *slot, kw_status status,
 		     uint64_t result)
 {
 	const struct kw_host_tcp_transfer *transfer = kw_host_tcp_transfer(tcp, slot);
 
 	if (kw_likely(kw_status_code(status) == NVME_SC_SUCCESS)) {
-		if (kw_unlikely(transfer->moved != slot->length)) {
+		if (kw_unlikely(lacks_data(slot, transfer->moved))) {
 			refuse(tcp, KW_FAULT_SEQUENCE, 0, "success before all the data was moved");
 			return;
 		}
@@ -144,7 +151,7 @@ static void take_data_header(struct kw_host_tcp *tcp, const struct kw_pdu_transf
 		return;
 	}
 	if (kw_unlikely(succeeds && (!(pdu->header.flags & KW_PDU_LAST) ||
-				     pdu->offset + pdu->length != slot->length))) {
+				     lacks_data(slot, pdu->offset + pdu->length)))) {
 		refuse(tcp, KW_FAULT_HEADER_FIELD, offsetof(struct kw_pdu_header, flags),
 		       "success before all the data was moved");
 		return;
@@ -215,8 +222,9 @@ static bool parse(struct kw_host_tcp *tcp, struct kw_pdu_input input)
  * Small payloads come many at a time into the scratch buffer. Where large ones are expected, each
  * call takes the rest of one straight into its buffer, and little more than the next one's header.
  */
-void kw_host_tcp_receive(struct kw_host_tcp *tcp)
+bool kw_host_tcp_receive(struct kw_watch *watch)
 {
+	struct kw_host_tcp *tcp = KW_CONTAINER_OF(watch, struct kw_host_tcp, watch);
 	struct kw_pdu_reader *reader = &tcp->stream.reader;
 	uint8_t *scratch = kw_reactor_scratch();
 
@@ -226,12 +234,12 @@ void kw_host_tcp_receive(struct kw_host_tcp *tcp)
 		bool peek = tcp->stream.expects_large_data && !scattered;
 		struct iovec iov[] = {window, {scratch, peek ? PEEK_SIZE : KW_SCRATCH_SIZE}};
 		int skipped = window.iov_len == 0;
-		ssize_t received = kw_tcp_receive(tcp->watch.fd, iov + skipped, 2 - skipped);
+		ssize_t received = kw_stream_receive(&tcp->socket, iov + skipped, 2 - skipped);
 
 		if (received <= 0) {
 			if (received < 0)
 				kw_host_tcp_broken(tcp, (int)received);
-			return;
+			return total > 0;
 		}
 		size_t direct = KW_MIN((size_t)received, window.iov_len);
 		struct kw_pdu_input input = {scratch, received - direct};
@@ -242,7 +250,10 @@ void kw_host_tcp_receive(struct kw_host_tcp *tcp)
 		if (input.length == PEEK_SIZE && direct == 0)
 			tcp->stream.expects_large_data = false;
 		if (!parse(tcp, input) || input.length < iov[1].iov_len)
-			return;
+			break;
 		total += received;
 	}
+	if (kw_unlikely(tcp->socket.holds_input))
+		kw_defer(&tcp->read_on, KW_STAGE_SUBMIT);
+	return true;
 }

@@ -7,15 +7,11 @@
 /* So that one large batch does not keep the reactor from its other work. */
 #define BATCH_BYTES KW_MIB
 
-static void append(struct kw_host_tcp *tcp, void *bytes, size_t length)
+static inline void append(struct kw_host_tcp *tcp, void *bytes, size_t length)
 {
 	struct kw_host_tcp_batch *batch = &tcp->batch;
-	struct iovec *last = &batch->iov[batch->count ? batch->count - 1 : 0];
 
-	if (batch->count > 0 && (char *)last->iov_base + last->iov_len == bytes)
-		last->iov_len += length;
-	else
-		batch->iov[batch->count++] = (struct iovec){bytes, length};
+	batch->count = kw_iov_append(batch->iov, batch->count, bytes, length);
 	tcp->stream.built_bytes += length;
 }
 
@@ -24,7 +20,7 @@ static void *next_header(struct kw_host_tcp *tcp)
 	return tcp->batch.headers + tcp->batch.headers_used;
 }
 
-static void append_header(struct kw_host_tcp *tcp, uint32_t length)
+static inline void append_header(struct kw_host_tcp *tcp, uint32_t length)
 {
 	append(tcp, next_header(tcp), length);
 	tcp->batch.headers_used += length;
@@ -139,9 +135,9 @@ void kw_host_tcp_send(struct kw_task *task)
 	struct kw_host_tcp_batch *batch = &tcp->batch;
 
 	fill_batch(tcp);
-	if (kw_likely(batch->count > 0)) {
-		ssize_t sent = kw_tcp_send(tcp->watch.fd, batch->iov + batch->first,
-					   (int)(batch->count - batch->first));
+	if (kw_likely(batch->count > 0 || tcp->socket.has_backlog)) {
+		ssize_t sent = kw_stream_send(&tcp->socket, batch->iov + batch->first,
+					      (int)(batch->count - batch->first));
 
 		if (kw_unlikely(sent < 0)) {
 			kw_host_tcp_broken(tcp, (int)sent);
@@ -149,7 +145,8 @@ void kw_host_tcp_send(struct kw_task *task)
 		}
 		consume(tcp, sent);
 	}
-	bool has_more = batch->count > 0 || tcp->stream.data_left > 0 || !STAILQ_EMPTY(&tcp->line);
+	bool has_more = batch->count > 0 || tcp->stream.data_left > 0 ||
+			!STAILQ_EMPTY(&tcp->line) || tcp->socket.has_backlog;
 	uint32_t events = has_more ? EPOLLIN | EPOLLOUT : EPOLLIN;
 
 	if (kw_unlikely(events != tcp->watch.events))

@@ -1,6 +1,7 @@
 /* One NVMe/TCP connection of the host. */
 #pragma once
 
+#include "net/tls.h"
 #include "nvme/transport.h"
 
 #include <limits.h>
@@ -32,6 +33,7 @@ struct kw_host_tcp_stream {
 	enum {
 		KW_HOST_TCP_CLOSED,
 		KW_HOST_TCP_CONNECTING,
+		KW_HOST_TCP_SECURING,
 		KW_HOST_TCP_GREETING,
 		KW_HOST_TCP_OPEN,
 	} state;
@@ -54,10 +56,18 @@ struct kw_host_tcp_stream {
 struct kw_host_tcp {
 	struct kw_nvme_queue queue;
 	struct kw_watch watch;
+	struct kw_stream socket;
 	struct kw_task send;
 	STAILQ_HEAD(, kw_host_tcp_transfer) line;
 	struct kw_host_tcp_stream stream;
 	struct kw_host_tcp_batch batch;
+
+	/* TLS */
+	struct kw_tls_handshake handshake;
+	struct kw_task read_on; /* For input that `socket` holds. */
+	unsigned int psk_form;
+	unsigned int psk_forms_tried; /* In this attempt to connect. */
+
 	struct kw_host_tcp_transfer transfers[];
 };
 
@@ -75,9 +85,15 @@ static inline struct kw_host_tcp_transfer *kw_host_tcp_transfer(struct kw_host_t
 /* Takes a negative errno from the socket. */
 void kw_host_tcp_broken(struct kw_host_tcp *tcp, int error);
 
+/* Leads to one of the two functions after it, or to the queue's failure. */
+void kw_host_tcp_shake_hands(struct kw_host_tcp *tcp);
+void kw_host_tcp_secured(struct kw_host_tcp *tcp);
+void kw_host_tcp_dial_again(struct kw_host_tcp *tcp);
+
 void kw_host_tcp_greet(struct kw_host_tcp *tcp);
 void kw_host_tcp_submit(struct kw_nvme_queue *queue, struct kw_nvme_slot *slot);
 void kw_host_tcp_get_in_line(struct kw_host_tcp *tcp, struct kw_host_tcp_transfer *transfer);
 void kw_host_tcp_send(struct kw_task *task);
 
-void kw_host_tcp_receive(struct kw_host_tcp *tcp);
+/* True if anything had arrived. */
+bool kw_host_tcp_receive(struct kw_watch *watch);

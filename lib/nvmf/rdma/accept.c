@@ -75,7 +75,7 @@ static int equip(struct kw_rdma_connection *connection, struct kw_station *stati
 	connection->slot_count = depth + connection->wire_limit;
 	/* When a queue pair fails, even unsignalled work completes. */
 	connection->cq_entries = 2 * connection->wire_limit + depth;
-	connection->slots = kw_sparse_alloc(connection->slot_count * sizeof(struct kw_rdma_slot));
+	connection->slots = kw_sparse_alloc(kw_rdma_slots_size(connection));
 	if (!connection->slots)
 		return kw_fail(err, -ENOMEM, "no memory for %u commands", depth);
 	unsigned int reactor_index =
@@ -162,8 +162,10 @@ static void reject(struct rdma_cm_id *id, enum kw_rdma_reject_status status, con
 }
 
 /* Reserved fields are not checked, because ESXi fills some in. False if it has been rejected. */
-static bool check_request(const struct kw_nvmf_options *options, const struct kw_rdma_event *event)
+static bool check_request(const struct kw_rdma_transport *transport,
+			  const struct kw_rdma_event *event)
 {
+	const struct kw_nvmf_options *options = &transport->core.options;
 	const struct kw_rdma_request *request = (const void *)event->data;
 
 	if (event->data_length < sizeof(*request))
@@ -176,6 +178,8 @@ static bool check_request(const struct kw_nvmf_options *options, const struct kw
 		reject(event->id, KW_REJECT_SEND_SIZE, "its send queue size is 0");
 	else if (request->host_receive_size == 0)
 		reject(event->id, KW_REJECT_RECEIVE_SIZE, "its receive queue size is 0");
+	else if (transport->is_winding_down)
+		reject(event->id, KW_REJECT_NO_RESOURCES, "a live upgrade is under way");
 	else if (!kw_nvmf_has_room())
 		reject(event->id, KW_REJECT_NO_RESOURCES,
 		       "too many have yet to send their Connect");
@@ -210,7 +214,7 @@ void kw_rdma_admit(struct kw_rdma_transport *transport, const struct kw_rdma_eve
 {
 	struct kw_error err;
 
-	if (!check_request(&transport->core.options, request)) {
+	if (!check_request(transport, request)) {
 		rdma_destroy_id(request->id);
 		return;
 	}

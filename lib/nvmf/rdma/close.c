@@ -79,7 +79,7 @@ void kw_rdma_free_connection(struct kw_rdma_connection *connection)
 	if (connection->lane)
 		kw_lane_leave(connection->lane, connection->cq_entries);
 	kw_dma_free(connection->responses, connection->slot_count * sizeof(struct kw_nvme_cpl));
-	kw_sparse_free(connection->slots, connection->slot_count * sizeof(struct kw_rdma_slot));
+	kw_sparse_free(connection->slots, kw_rdma_slots_size(connection));
 	free(connection);
 }
 

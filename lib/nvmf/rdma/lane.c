@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 struct kw_station *kw_station_for(struct kw_rdma_transport *transport, struct ibv_context *verbs,
 				  struct kw_error *err)
@@ -35,53 +34,6 @@ void kw_station_destroy(struct kw_station *station)
 	TAILQ_REMOVE(&station->transport->stations, station, link);
 	kw_rdma_domain_put(station->domain);
 	free(station);
-}
-
-/* Statistics */
-
-struct sum {
-	const struct kw_lane *lane;
-	struct kw_lane_stats *total;
-};
-
-static void add_on_reactor(void *arg)
-{
-	const struct sum *sum = arg;
-	const struct kw_rdma_cq_stats *cq = &sum->lane->cq.stats;
-	const struct kw_lane_stats *part = &sum->lane->stats;
-	struct kw_lane_stats *total = sum->total;
-
-	total->polls += cq->polls;
-	total->idle_polls += cq->idle_polls;
-	total->completions += cq->completions;
-	total->requests += part->requests;
-	total->request_latency += part->request_latency;
-	total->pending_rdma_read += part->pending_rdma_read;
-	total->pending_rdma_write += part->pending_rdma_write;
-	total->pending_rdma_send += part->pending_rdma_send;
-	total->total_send_wrs += part->total_send_wrs;
-	total->send_doorbell_updates += part->send_doorbell_updates;
-	total->total_recv_wrs += part->total_recv_wrs;
-	total->recv_doorbell_updates += part->recv_doorbell_updates;
-}
-
-static void add_stats(struct kw_lane_stats *total, const struct kw_lane *lane)
-{
-	struct sum sum = {.lane = lane, .total = total};
-
-	kw_reactor_call(kw_reactor_at(lane->reactor_index), add_on_reactor, &sum);
-}
-
-struct kw_lane_stats kw_station_stats(const struct kw_station *station, unsigned int reactor_index)
-{
-	struct kw_lane_stats total = station->past_stats[reactor_index];
-	const struct kw_lane *lane;
-
-	TAILQ_FOREACH(lane, &station->lanes, link) {
-		if (lane->reactor_index == reactor_index)
-			add_stats(&total, lane);
-	}
-	return total;
 }
 
 /* Lanes */
@@ -121,14 +73,12 @@ static int start_lane(struct kw_lane *lane, uint32_t cq_entries, struct kw_error
 static struct kw_lane *create_lane(struct kw_station *station, unsigned int reactor_index,
 				   uint32_t cq_entries, struct kw_error *err)
 {
-	size_t size = kw_round_up(sizeof(struct kw_lane), KW_CACHE_LINE);
-	struct kw_lane *lane = aligned_alloc(KW_CACHE_LINE, size);
+	struct kw_lane *lane = kw_lines_alloc(sizeof(*lane));
 
 	if (!lane) {
 		kw_error_set(err, -ENOMEM, "no memory for a completion queue");
 		return NULL;
 	}
-	memset(lane, 0, size);
 	lane->station = station;
 	lane->reactor_index = reactor_index;
 	lane->chains_requests = station->transport->chains_requests;
@@ -166,7 +116,7 @@ void kw_lane_leave(struct kw_lane *lane, uint32_t cq_entries)
 	if (--lane->users > 0)
 		return;
 	kw_reactor_call(kw_reactor_at(lane->reactor_index), stop_on_reactor, lane);
-	add_stats(&station->past_stats[lane->reactor_index], lane);
+	kw_lane_add_stats(&station->past_stats[lane->reactor_index], lane);
 	TAILQ_REMOVE(&station->lanes, lane, link);
 	kw_ring_destroy(&lane->ring);
 	kw_rdma_cq_destroy(&lane->cq);

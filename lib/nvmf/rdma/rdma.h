@@ -85,6 +85,7 @@ struct kw_rdma_transport {
 	uint32_t ack_timeout_ms;
 	int backlog;
 	bool chains_requests;
+	bool is_winding_down; /* For a live upgrade. It admits nobody. */
 
 	struct kw_rdma_user user;
 	TAILQ_HEAD(, kw_station) stations;
@@ -135,8 +136,7 @@ struct kw_rdma_connection {
 	uint32_t slots_touched;
 	uint32_t unanswered;
 
-	/* The send queue holds two work requests for each place on the wire, so it cannot overflow.
-	 */
+	/* The send queue has two entries for each place on the wire, so it cannot overflow. */
 	struct kw_rdma_slots to_fetch;
 	struct kw_rdma_slots to_answer;
 	struct kw_rdma_slots wire; /* Posted, in order. */
@@ -174,6 +174,18 @@ static inline struct kw_rdma_transport *kw_rdma_transport_of(struct kw_nvmf_tran
 	return KW_CONTAINER_OF(core, struct kw_rdma_transport, core);
 }
 
+static inline size_t kw_rdma_spill_size(const struct kw_rdma_connection *connection)
+{
+	return connection->transport->core.options.in_capsule_size;
+}
+
+/* The slots are followed by room for each one's capsule data, which costs nothing until used. */
+static inline size_t kw_rdma_slots_size(const struct kw_rdma_connection *connection)
+{
+	return connection->slot_count *
+	       (sizeof(struct kw_rdma_slot) + kw_rdma_spill_size(connection));
+}
+
 static inline bool kw_rdma_is_closed(const struct kw_rdma_connection *connection)
 {
 	return connection->queue.state == KW_QUEUE_CLOSED;
@@ -184,11 +196,9 @@ static inline bool kw_rdma_shares_receives(const struct kw_rdma_connection *conn
 	return !connection->own_ring.owner;
 }
 
-static inline void kw_rdma_call_reactor(struct kw_rdma_connection *connection,
-					void (*function)(void *arg))
-{
-	kw_reactor_call(kw_reactor_at(connection->lane->reactor_index), function, connection);
-}
+/* A macro, so that a stall report names the function. */
+#define kw_rdma_call_reactor(connection, function) \
+	kw_reactor_call(kw_reactor_at((connection)->lane->reactor_index), function, connection)
 
 /* listen.c (control code) */
 
@@ -219,11 +229,15 @@ struct kw_station *kw_station_for(struct kw_rdma_transport *transport, struct ib
 				  struct kw_error *err);
 /* It has no lanes. */
 void kw_station_destroy(struct kw_station *station);
-struct kw_lane_stats kw_station_stats(const struct kw_station *station, unsigned int reactor_index);
 /* A lane with room for so many more completions. */
 struct kw_lane *kw_lane_enter(struct kw_station *station, unsigned int reactor_index,
 			      uint32_t cq_entries, struct kw_error *err);
 void kw_lane_leave(struct kw_lane *lane, uint32_t cq_entries);
+
+/* stats.c (control code) */
+
+void kw_lane_add_stats(struct kw_lane_stats *total, const struct kw_lane *lane);
+void kw_rdma_add_stats(struct kw_nvmf_transport *core, unsigned int reactor_index, json_t *entry);
 
 /* ring.c */
 
@@ -240,6 +254,8 @@ void kw_ring_post(struct kw_receive_ring *ring);
 void kw_rdma_on_receive(struct kw_rdma_work *work, const struct ibv_wc *completion);
 void kw_rdma_execute(struct kw_rdma_connection *connection, struct kw_rdma_slot *slot);
 void kw_rdma_release(struct kw_rdma_connection *connection, struct kw_rdma_slot *slot);
+void kw_rdma_transfer(struct kw_req *req);
+void kw_rdma_drop_data(struct kw_req *req);
 void kw_rdma_complete(struct kw_req *req, kw_status status);
 /* For a work request that ended in an error. */
 void kw_rdma_lost(struct kw_rdma_connection *connection, enum ibv_wc_status status);

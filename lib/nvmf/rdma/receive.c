@@ -16,7 +16,7 @@ static struct kw_rdma_slot *take_slot(struct kw_rdma_connection *connection)
 	} else {
 		slot = &connection->slots[connection->slots_touched++];
 		slot->work.done = kw_rdma_on_sent;
-		slot->req.queue = &connection->queue;
+		kw_req_init(&slot->req, &connection->queue);
 	}
 	connection->unanswered++;
 	connection->lane->stats.requests++;
@@ -35,6 +35,12 @@ static void drop_buffers(struct kw_rdma_connection *connection, struct kw_rdma_s
 	}
 	slot->buffer = NULL;
 	slot->capsule = NULL;
+}
+
+void kw_rdma_drop_data(struct kw_req *req)
+{
+	drop_buffers(kw_rdma_connection_of(req->queue),
+		     KW_CONTAINER_OF(req, struct kw_rdma_slot, req));
 }
 
 void kw_rdma_release(struct kw_rdma_connection *connection, struct kw_rdma_slot *slot)
@@ -99,6 +105,25 @@ static void find_buffer(struct kw_rdma_connection *connection, struct kw_rdma_sl
 		use_buffer(connection, slot, buffer);
 }
 
+void kw_rdma_transfer(struct kw_req *req)
+{
+	find_buffer(kw_rdma_connection_of(req->queue),
+		    KW_CONTAINER_OF(req, struct kw_rdma_slot, req));
+}
+
+/* Writes to a slow disk must leave receives for the other connections. NULL if it may stay. */
+static void *find_other_place(struct kw_rdma_connection *connection, struct kw_rdma_slot *slot,
+			      const struct kw_receive_ring *ring)
+{
+	if (kw_likely(!ring->shared || ring->held < ring->size / 2))
+		return NULL;
+	if (slot->req.traits & KW_REQ_LIMITED)
+		return (char *)(connection->slots + connection->slot_count) +
+		       (slot - connection->slots) * kw_rdma_spill_size(connection);
+	slot->buffer = kw_buffer_get(&connection->queue.buffers, slot->req.data.iov_len, NULL);
+	return slot->buffer;
+}
+
 static void use_capsule(struct kw_rdma_connection *connection, struct kw_rdma_slot *slot,
 			struct kw_receive *receive)
 {
@@ -106,11 +131,10 @@ static void use_capsule(struct kw_rdma_connection *connection, struct kw_rdma_sl
 	struct iovec *data = &slot->req.data;
 
 	data->iov_base = (void *)(receive->parts[1].addr + slot->req.cmd.sgl.address);
-	/* Writes to a slow disk must leave receives for the other connections. */
-	if (kw_unlikely(ring->shared && ring->held >= ring->size / 2))
-		slot->buffer = kw_buffer_get(&connection->queue.buffers, data->iov_len, NULL);
-	if (kw_unlikely(slot->buffer)) {
-		data->iov_base = memcpy(slot->buffer, data->iov_base, data->iov_len);
+	void *place = find_other_place(connection, slot, ring);
+
+	if (kw_unlikely(place)) {
+		data->iov_base = memcpy(place, data->iov_base, data->iov_len);
 		kw_ring_return(receive);
 	} else {
 		slot->capsule = receive;
@@ -164,11 +188,14 @@ static bool take_command(struct kw_rdma_connection *connection, struct kw_receiv
 		kw_rdma_answer(connection, slot, status);
 	} else if (kw_unlikely(req->data.iov_len == 0)) {
 		kw_rdma_execute(connection, slot);
-	} else if (req->cmd.sgl.type != KW_SGL_IN_CAPSULE) {
-		find_buffer(connection, slot);
-	} else {
+	} else if (req->cmd.sgl.type == KW_SGL_IN_CAPSULE) {
 		use_capsule(connection, slot, receive);
 		return true;
+	} else if (kw_unlikely(req->traits & KW_REQ_LIMITED)) {
+		slot->state = KW_RDMA_SLOT_EXECUTING;
+		kw_req_await_turn(req);
+	} else {
+		find_buffer(connection, slot);
 	}
 	return false;
 }
@@ -187,8 +214,7 @@ static struct kw_rdma_connection *find_connection(const struct kw_lane *lane, ui
 {
 	struct kw_rdma_connection *connection;
 
-	LIST_FOREACH(connection, &lane->by_qp_number[qp_number % KW_LANE_BUCKETS], bucket_link)
-	{
+	LIST_FOREACH(connection, &lane->by_qp_number[qp_number % KW_LANE_BUCKETS], bucket_link) {
 		if (connection->qp_number == qp_number)
 			break;
 	}

@@ -178,8 +178,7 @@ static int post_chain(struct kw_rdma_connection *connection, struct chain *chain
 	unsigned int step = lane->chains_requests ? chain->count : 1;
 	int result = 0;
 
-	/* Bare responses may stay unretired, but never so many that the wire could fill with them.
-	 */
+	/* Bare responses may stay unretired, but never so many that they could fill the wire. */
 	if (chain->holds_buffers || connection->unsignalled > connection->wire_limit / 4) {
 		chain->links[chain->count - 1].request.send_flags |= IBV_SEND_SIGNALED;
 		connection->unsignalled = 0;
@@ -198,8 +197,7 @@ static void count_waits(struct kw_rdma_slots *list, uint64_t *with_data, uint64_
 {
 	struct kw_rdma_slot *slot;
 
-	STAILQ_FOREACH(slot, list, link)
-	{
+	STAILQ_FOREACH(slot, list, link) {
 		*(slot->buffer ? with_data : without) += !slot->has_waited;
 		slot->has_waited = true;
 	}

@@ -56,46 +56,15 @@ static void destroy(struct kw_nvmf_transport *core)
 	free(transport);
 }
 
-static json_t *describe_station(const struct kw_station *station, unsigned int reactor_index)
+static void visit_executing(struct kw_nvmf_queue *queue,
+			    void (*visit)(struct kw_req *req, void *arg), void *arg)
 {
-	const struct kw_lane_stats stats = kw_station_stats(station, reactor_index);
-	const struct {
-		const char *name;
-		uint64_t value;
-	} fields[] = {
-		{"polls", stats.polls},
-		{"idle_polls", stats.idle_polls},
-		{"completions", stats.completions},
-		{"requests", stats.requests},
-		{"request_latency", stats.request_latency},
-		/* A host that has no free slot has broken the protocol, so none ever waits for one.
-		 */
-		{"pending_free_request", 0},
-		{"pending_rdma_read", stats.pending_rdma_read},
-		{"pending_rdma_write", stats.pending_rdma_write},
-		{"pending_rdma_send", stats.pending_rdma_send},
-		{"total_send_wrs", stats.total_send_wrs},
-		{"send_doorbell_updates", stats.send_doorbell_updates},
-		{"total_recv_wrs", stats.total_recv_wrs},
-		{"recv_doorbell_updates", stats.recv_doorbell_updates},
-	};
-	json_t *entry = json_pack("{ss}", "name", station->domain->name);
+	struct kw_rdma_connection *connection = kw_rdma_connection_of(queue);
 
-	for (size_t i = 0; i < KW_COUNT_OF(fields); i++)
-		json_object_set_new(entry, fields[i].name, kw_json_uint(fields[i].value));
-	return entry;
-}
-
-static void add_stats(struct kw_nvmf_transport *core, unsigned int reactor_index, json_t *entry)
-{
-	json_t *devices = json_array();
-	const struct kw_station *station;
-
-	TAILQ_FOREACH(station, &kw_rdma_transport_of(core)->stations, link)
-		json_array_append_new(devices, describe_station(station, reactor_index));
-	json_object_set_new(entry, "pending_data_buffer",
-			    kw_json_uint(kw_buffer_pool_waits(core->pools[reactor_index])));
-	json_object_set_new(entry, "devices", devices);
+	for (uint32_t i = 0; i < connection->slots_touched; i++) {
+		if (connection->slots[i].state == KW_RDMA_SLOT_EXECUTING)
+			visit(&connection->slots[i].req, arg);
+	}
 }
 
 const struct kw_nvmf_transport_ops kw_nvmf_rdma = {
@@ -113,7 +82,10 @@ const struct kw_nvmf_transport_ops kw_nvmf_rdma = {
 	.listen = kw_rdma_listen,
 	.unlisten = kw_rdma_unlisten,
 	.free_queue = kw_rdma_free_queue,
-	.add_stats = add_stats,
+	.add_stats = kw_rdma_add_stats,
 	.complete = kw_rdma_complete,
+	.transfer = kw_rdma_transfer,
+	.visit_executing = visit_executing,
+	.drop_data = kw_rdma_drop_data,
 	.close = kw_rdma_close_queue,
 };

@@ -1,23 +1,108 @@
 /* Which hosts a subsystem admits. */
+#include "nvmf/auth.h"
 #include "nvmf/rpc/params.h"
 
 #include <errno.h>
+#include <string.h>
+
+int kw_check_host_arg(const struct kw_args *args, bool free_form, struct kw_error *err)
+{
+	if (kw_nqn_check(kw_arg_string(args, "host"), free_form, err) == 0)
+		return 0;
+	kw_error_prefix(err, "host");
+	err->code = KW_RPC_INVALID_PARAMS;
+	return -1;
+}
+
+static int check_keys(const struct kw_host_keys *keys, struct kw_error *err)
+{
+	return kw_dhchap_check_keys(keys->of[KW_HOST_DHCHAP_KEY],
+				    keys->of[KW_HOST_DHCHAP_CTRLR_KEY], err);
+}
+
+static int add_with_keys(struct kw_subsystem *subsystem, const char *nqn,
+			 const struct kw_host_keys *keys, struct kw_error *err)
+{
+	const struct kw_allowed_host *host = kw_host_find(subsystem, nqn);
+
+	if (check_keys(keys, err) < 0)
+		return -1;
+	if (!host)
+		return kw_host_add(subsystem, nqn, keys, err);
+	if (memcmp(&host->keys, keys, sizeof(*keys)) != 0)
+		return kw_fail(err, KW_RPC_INTERNAL_ERROR,
+			       "host %s was already added, with other keys; use "
+			       "nvmf_subsystem_set_keys, or remove it first",
+			       nqn);
+	return 0;
+}
 
 static json_t *add_host(const struct kw_args *args, struct kw_error *err)
 {
 	struct kw_subsystem *subsystem = kw_subsystem_arg(args, err);
 	const char *nqn = kw_arg_string(args, "host");
 
+	if (!subsystem || kw_check_host_arg(args, kw_arg_bool(args, "free_form_nqn"), err) < 0)
+		return NULL;
+	struct kw_host_keys keys = {0};
+	int result = 0;
+
+	for (unsigned int role = 0; role < KW_HOST_KEY_ROLES && result == 0; role++)
+		result = kw_host_key_arg(args, role, &keys, err);
+	if (result == 0)
+		result = add_with_keys(subsystem, nqn, &keys, err);
+	kw_host_keys_release(&keys);
+	return result == 0 ? json_true() : NULL;
+}
+
+static json_t *set_keys(const struct kw_args *args, struct kw_error *err)
+{
+	struct kw_subsystem *subsystem = kw_subsystem_arg(args, err);
+	const char *nqn = kw_arg_string(args, "host");
+	struct kw_host_keys keys;
+
 	if (!subsystem)
 		return NULL;
-	if (kw_nqn_check(nqn, kw_arg_bool(args, "free_form_nqn"), err) < 0) {
-		kw_error_prefix(err, "host");
-		err->code = KW_RPC_INVALID_PARAMS;
-		return NULL;
+	struct kw_allowed_host *host = kw_host_find(subsystem, nqn);
+
+	if (!host)
+		return kw_rpc_fail(err, -EINVAL, "host '%.300s' was not added to %s", nqn,
+				   subsystem->options.nqn);
+	kw_host_keys_copy(&keys, &host->keys);
+	bool is_set = kw_host_key_arg(args, KW_HOST_DHCHAP_KEY, &keys, err) == 0 &&
+		      kw_host_key_arg(args, KW_HOST_DHCHAP_CTRLR_KEY, &keys, err) == 0 &&
+		      check_keys(&keys, err) == 0 &&
+		      kw_host_set_keys(subsystem, host, &keys, err) == 0;
+
+	kw_host_keys_release(&keys);
+	return is_set ? json_true() : NULL;
+}
+
+struct departure {
+	struct kw_subsystem *subsystem;
+	const char *hostnqn;
+};
+
+/* A controller that has ended stays in the list until its I/O is over. */
+static bool has_drained(void *arg)
+{
+	const struct departure *departure = arg;
+	const struct kw_nvmf_ctrlr *ctrlr;
+
+	TAILQ_FOREACH(ctrlr, &departure->subsystem->ctrlrs, link) {
+		if (!ctrlr->admin && strcmp(ctrlr->hostnqn, departure->hostnqn) == 0)
+			return false;
 	}
-	if (kw_host_find(subsystem, nqn))
-		return json_true();
-	return kw_host_add(subsystem, nqn, err) == 0 ? json_true() : NULL;
+	return true;
+}
+
+static bool wait_for_io(struct departure *departure, uint32_t timeout_ms)
+{
+	kw_subsystem_hold(departure->subsystem);
+	bool drained = kw_rpc_wait(has_drained, departure, timeout_ms);
+
+	kw_subsystem_release(departure->subsystem);
+	return drained;
 }
 
 static json_t *remove_host(const struct kw_args *args, struct kw_error *err)
@@ -29,16 +114,18 @@ static json_t *remove_host(const struct kw_args *args, struct kw_error *err)
 	if (!subsystem)
 		return NULL;
 	struct kw_allowed_host *host = kw_host_find(subsystem, nqn);
+	struct departure departure = {.subsystem = subsystem, .hostnqn = nqn};
 
-	if (!host)
+	if (host)
+		kw_host_remove(subsystem, host);
+	else if (subsystem->options.allow_any_host || has_drained(&departure))
 		return kw_rpc_fail(err, KW_RPC_INTERNAL_ERROR, "host '%.300s' was not added to %s",
 				   nqn, subsystem->options.nqn);
-	kw_host_remove(subsystem, host);
 	/* Clusters fence a host this way, so success must mean that it can write no more. */
-	if (!kw_subsystem_drain(subsystem, timeout_ms ? timeout_ms : KW_DRAIN_TIMEOUT_MS))
+	if (!wait_for_io(&departure, timeout_ms ? timeout_ms : KW_DRAIN_TIMEOUT_MS))
 		return kw_rpc_fail(err, -ETIMEDOUT,
 				   "host %s is removed and disconnected, but a disk still has I/O "
-				   "that it may have sent",
+				   "that it sent; repeat the call to wait again",
 				   nqn);
 	return json_true();
 }
@@ -63,6 +150,11 @@ static json_t *allow_any_host(const struct kw_args *args, struct kw_error *err)
 		return NULL;
 	if (open == subsystem->options.allow_any_host)
 		return json_true();
+	if (open && !kw_is_discovery(subsystem) && kw_has_secure_listener(subsystem))
+		return kw_rpc_fail(err, KW_RPC_INTERNAL_ERROR,
+				   "allow_any_host: %s has a listener with secure_channel, which "
+				   "needs a key for each host; remove that first",
+				   subsystem->options.nqn);
 	if (record_openness(subsystem, open, err) < 0)
 		return NULL;
 	subsystem->options.allow_any_host = open;
@@ -70,22 +162,30 @@ static json_t *allow_any_host(const struct kw_args *args, struct kw_error *err)
 	return json_true();
 }
 
+/* clang-format off */
+#define DHCHAP_PARAMS \
+	{"dhchap_key", KW_PARAM_STRING, NULL, "Name of the key that the host must prove"}, \
+	{"dhchap_ctrlr_key", KW_PARAM_STRING, NULL, "Name of the key that we prove, if the host asks"}
+/* clang-format on */
+
 static const struct kw_rpc_param add_params[] = {
 	KW_NQN_PARAM("#1"),
-	{"host", KW_PARAM_STRING, "#2", "NQN of the host", .required = true},
+	KW_HOST_PARAM("#2"),
 	KW_FREE_FORM_PARAM,
-	{"psk", KW_PARAM_STRING, NULL, "Key for TLS", .use = KW_PARAM_UNSUPPORTED},
-	{"dhchap_key", KW_PARAM_STRING, NULL, "Key that the host authenticates with",
-	 .use = KW_PARAM_UNSUPPORTED},
-	{"dhchap_ctrlr_key", KW_PARAM_STRING, NULL, "Key that the controller authenticates with",
-	 .use = KW_PARAM_UNSUPPORTED},
+	{"psk", KW_PARAM_STRING, NULL,
+	 .help = "Key for TLS: its name in the keyring, or the absolute path of its file"},
+	DHCHAP_PARAMS,
 	KW_TARGET_PARAM("-t"),
 	{0},
 };
 
+static const struct kw_rpc_param set_keys_params[] = {
+	KW_NQN_PARAM("#1"), KW_HOST_PARAM("#2"), DHCHAP_PARAMS, KW_TARGET_PARAM("-t"), {0},
+};
+
 static const struct kw_rpc_param remove_params[] = {
 	KW_NQN_PARAM("#1"),
-	{"host", KW_PARAM_STRING, "#2", "NQN of the host", .required = true},
+	KW_HOST_PARAM("#2"),
 	{"timeout_ms", KW_PARAM_UINT, "-T", "How long to wait for its I/O; 0 means the default",
 	 .max = 600000, .fallback = "5000"},
 	KW_TARGET_PARAM("-t"),
@@ -104,9 +204,17 @@ static const struct kw_rpc_param allow_params[] = {
 static const struct kw_rpc_method host_methods[] = {
 	{
 		.name = "nvmf_subsystem_add_host",
-		.help = "Let a host connect to a subsystem. Adding it again changes nothing",
+		.help = "Let a host connect to a subsystem. Adding it again, with the same keys, "
+			"changes nothing",
 		.params = add_params,
 		.handler = add_host,
+	},
+	{
+		.name = "nvmf_subsystem_set_keys",
+		.help = "Replace a host's authentication keys; one that is left out is unset. "
+			"Connections stay",
+		.params = set_keys_params,
+		.handler = set_keys,
 	},
 	{
 		.name = "nvmf_subsystem_remove_host",

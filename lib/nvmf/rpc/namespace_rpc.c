@@ -1,4 +1,5 @@
 /* Adding and removing namespaces. */
+#include "nvmf/reservations.h"
 #include "nvmf/rpc/params.h"
 
 #include <ctype.h>
@@ -32,10 +33,17 @@ static int read_hex(uint8_t *bytes, size_t size, const struct kw_args *args, con
 		       "%s is '%.100s', but must be %zu hexadecimal digits", name, text, 2 * size);
 }
 
-static json_t *add_namespace(const struct kw_args *args, struct kw_error *err)
+static json_t *add_with(struct kw_reservations *reservations, const struct kw_args *args,
+			struct kw_error *err)
 {
 	struct kw_subsystem *subsystem = kw_subsystem_arg(args, err);
 	struct kw_namespace_ids ids = {0};
+	const struct kw_namespace_access access = {
+		.ana_group = kw_arg_uint(args, "namespace.anagrpid"),
+		.is_masked = kw_arg_bool(args, "namespace.no_auto_visible"),
+		.has_local_reservations = kw_arg_bool(args, "namespace.local_reservations"),
+		.reservations = reservations,
+	};
 
 	if (!subsystem)
 		return NULL;
@@ -48,7 +56,7 @@ static json_t *add_namespace(const struct kw_args *args, struct kw_error *err)
 		return NULL;
 	const struct kw_namespace *ns =
 		kw_namespace_add(subsystem, kw_arg_string(args, "namespace.bdev_name"),
-				 kw_arg_uint(args, "namespace.nsid"), &ids, err);
+				 kw_arg_uint(args, "namespace.nsid"), &ids, &access, err);
 
 	if (ns)
 		return json_integer(ns->nsid);
@@ -57,7 +65,23 @@ static json_t *add_namespace(const struct kw_args *args, struct kw_error *err)
 	return NULL;
 }
 
-static json_t *remove_namespace(const struct kw_args *args, struct kw_error *err)
+static json_t *add_namespace(const struct kw_args *args, struct kw_error *err)
+{
+	/* First, since it may let go of the lock. */
+	struct kw_reservations *reservations =
+		kw_reservations_open(kw_arg_string(args, "namespace.ptpl_file"), err);
+
+	if (!reservations) {
+		err->code = KW_RPC_INVALID_PARAMS;
+		return NULL;
+	}
+	json_t *nsid = add_with(reservations, args, err);
+
+	kw_reservations_release(reservations);
+	return nsid;
+}
+
+struct kw_namespace *kw_namespace_arg(const struct kw_args *args, struct kw_error *err)
 {
 	struct kw_subsystem *subsystem = kw_subsystem_arg(args, err);
 	uint32_t nsid = kw_arg_uint(args, "nsid");
@@ -67,8 +91,19 @@ static json_t *remove_namespace(const struct kw_args *args, struct kw_error *err
 	struct kw_namespace *ns = kw_namespace_find(subsystem, nsid);
 
 	if (!ns)
-		return kw_rpc_fail(err, KW_RPC_INVALID_PARAMS, "%s has no namespace with nsid %u",
-				   subsystem->options.nqn, nsid);
+		kw_error_set(err, KW_RPC_INVALID_PARAMS, "%s has no namespace with nsid %u",
+			     subsystem->options.nqn, nsid);
+	return ns;
+}
+
+static json_t *remove_namespace(const struct kw_args *args, struct kw_error *err)
+{
+	struct kw_namespace *ns = kw_namespace_arg(args, err);
+
+	if (!ns)
+		return NULL;
+	struct kw_subsystem *subsystem = ns->subsystem;
+
 	kw_namespace_remove(ns);
 	kw_subsystem_drain(subsystem, KW_DRAIN_TIMEOUT_MS);
 	return json_true();
@@ -81,12 +116,13 @@ static const struct kw_rpc_param namespace_members[] = {
 	{"nguid", KW_PARAM_STRING, "-g", "NGUID, 32 hexadecimal digits; otherwise the bdev's UUID"},
 	{"eui64", KW_PARAM_STRING, "-e", "EUI-64, 16 hexadecimal digits; otherwise it has none"},
 	{"uuid", KW_PARAM_UUID, "-u", "UUID; otherwise the bdev's"},
-	{"anagrpid", KW_PARAM_UINT, "-a", "ANA group, which counts only with ana_reporting",
-	 .use = KW_PARAM_IGNORED},
-	{"ptpl_file", KW_PARAM_STRING, "-p", "File that keeps reservations",
-	 .use = KW_PARAM_UNSUPPORTED},
-	{"no_auto_visible", KW_PARAM_BOOL, "-i", "Show it only to chosen hosts",
-	 .use = KW_PARAM_UNSUPPORTED},
+	{"anagrpid", KW_PARAM_UINT, "-a",
+	 "ANA group, which counts only with ana_reporting; otherwise the nsid", .max = UINT32_MAX},
+	{"ptpl_file", KW_PARAM_STRING, "-p", "File that keeps reservations through a restart"},
+	{"local_reservations", KW_PARAM_BOOL, NULL,
+	 "Offer reservations on a shared bdev, such as a Ceph image, that no other gateway serves"},
+	{"no_auto_visible", KW_PARAM_BOOL, "-i",
+	 "Show it only to the hosts that nvmf_ns_add_host names"},
 	{"hide_metadata", KW_PARAM_BOOL, "-N", "Hide metadata, which no bdev has",
 	 .use = KW_PARAM_IGNORED},
 	{0},
@@ -102,7 +138,7 @@ static const struct kw_rpc_param add_params[] = {
 
 static const struct kw_rpc_param remove_params[] = {
 	KW_NQN_PARAM("#1"),
-	{"nsid", KW_PARAM_UINT, "#2", "Namespace ID", .required = true, .max = UINT32_MAX},
+	KW_NSID_PARAM,
 	KW_TARGET_PARAM("-t"),
 	{0},
 };

@@ -1,4 +1,5 @@
 /* The settings of the whole target, which are made before it starts. */
+#include "nvmf/auth.h"
 #include "nvmf/rpc/params.h"
 
 #include <string.h>
@@ -67,15 +68,21 @@ static int parse_serving_cpus(const char *text, cpu_set_t *cpus, struct kw_error
 static json_t *set_config(const struct kw_args *args, struct kw_error *err)
 {
 	static struct kw_record *record;
+	struct kw_dhchap_policy policy = {0};
 	unsigned int filter;
 	cpu_set_t cpus;
 
 	if (parse_filter(kw_arg_string(args, "discovery_filter"), &filter, err) < 0 ||
 	    parse_serving_cpus(kw_arg_string(args, "poll_groups_mask"), &cpus, err) < 0 ||
+	    kw_dhchap_policy_arg(args, &policy, err) < 0 ||
 	    !record_instead(&record, "nvmf_set_config", args, err))
 		return NULL;
 	kw_target.discovery_filter = filter;
 	kw_target.serving_cpus = cpus;
+	kw_target.max_connections = kw_arg_given(args, "max_connections")
+					    ? kw_arg_uint(args, "max_connections")
+					    : KW_DEFAULT_MAX_CONNECTIONS;
+	kw_auth_policy = policy;
 	return json_true();
 }
 
@@ -120,12 +127,15 @@ static const struct kw_rpc_param config_params[] = {
 	 "transport, address and svcid",
 	 .fallback = "\"match_any\""},
 	{"poll_groups_mask", KW_PARAM_STRING, "-m", "The reactors that serve hosts; otherwise all"},
+	{"max_connections", KW_PARAM_UINT, NULL,
+	 "Most admin and I/O queues of all hosts together; otherwise 32768", .min = 1,
+	 .max = UINT32_MAX},
 	{"admin_cmd_passthru", KW_PARAM_OBJECT, NULL, "Admin commands for the drive",
 	 .members = passthru_members},
-	{"dhchap_digests", KW_PARAM_STRINGS, NULL, "Hashes for authentication",
-	 .use = KW_PARAM_IGNORED},
-	{"dhchap_dhgroups", KW_PARAM_STRINGS, NULL, "Groups for authentication",
-	 .use = KW_PARAM_IGNORED},
+	{"dhchap_digests", KW_PARAM_STRINGS, NULL,
+	 "Hashes that authentication may use, of sha256, sha384 and sha512; otherwise all"},
+	{"dhchap_dhgroups", KW_PARAM_STRINGS, NULL,
+	 "Groups that it may use, of null and ffdhe2048, 3072, 4096, 6144 and 8192; otherwise all"},
 	{"dup_host_policy", KW_PARAM_STRING, NULL, "Whether a host may connect more than once",
 	 .fallback = "\"allow\"", .use = KW_PARAM_UNSUPPORTED},
 	{"acceptor_poll_rate", KW_PARAM_UINT, "-r", "Microseconds between looks for connections",
@@ -152,7 +162,8 @@ static const struct kw_rpc_method settings_methods[] = {
 	{
 		.name = "nvmf_set_config",
 		.aliases = "set_nvmf_target_config",
-		.help = "Choose what discovery lists, and which reactors serve hosts",
+		.help = "Choose what discovery lists, which reactors serve hosts, and how hosts "
+			"may authenticate",
 		.params = config_params,
 		.state = KW_RPC_STARTUP,
 		.handler = set_config,

@@ -1,4 +1,5 @@
 /* Who is connected, and what each reactor has done. */
+#include "nvmf/auth.h"
 #include "nvmf/rpc/params.h"
 
 #include <uuid/uuid.h>
@@ -30,9 +31,10 @@ static void add_queues(json_t *list, const struct kw_nvmf_ctrlr *ctrlr)
 			"{si si ss so ss so so}", "cntlid", ctrlr->cntlid, "qid", queue->qid,
 			"state", state, "thread", group_name(queue->group->index), "hostnqn",
 			ctrlr->hostnqn, "listen_address",
-			kw_address_describe(queue->transport, &queue->listen_address),
-			"peer_address", kw_address_describe(queue->transport, &queue->peer));
+			kw_address_describe(queue->transport->ops, &queue->listen_address),
+			"peer_address", kw_address_describe(queue->transport->ops, &queue->peer));
 
+		kw_auth_describe(queue, entry);
 		json_array_append_new(list, entry);
 	}
 }
@@ -67,14 +69,21 @@ struct sample {
 	const struct kw_group *group;
 	uint32_t unconnected;
 	uint64_t executed_io;
+	uint32_t buffers_in_use;
 };
 
 static void sample_on_reactor(void *arg)
 {
 	struct sample *sample = arg;
+	const struct kw_nvmf_transport *transport;
 
 	sample->unconnected = sample->group->unconnected;
 	sample->executed_io = sample->group->executed_io;
+	if (sample->group == kw_service_group())
+		return;
+	TAILQ_FOREACH(transport, &kw_target.transports, link)
+		sample->buffers_in_use +=
+			kw_buffer_pool_in_use(transport->pools[sample->group->index]);
 }
 
 static struct sample take_sample(const struct kw_group *group)
@@ -109,6 +118,7 @@ static json_t *describe_group(const struct kw_group *group)
 	kw_set_uint(entry, "current_io_qpairs", group->placed_now[false]);
 	kw_set_uint(entry, "current_unassociated_qpairs", sample.unconnected);
 	kw_set_uint(entry, "pending_bdev_io", waits);
+	kw_set_uint(entry, "buffers_in_use", sample.buffers_in_use);
 	kw_set_uint(entry, "completed_nvme_io", sample.executed_io);
 	json_object_set_new(entry, "transports", transports);
 	return entry;
@@ -138,6 +148,7 @@ static const struct kw_rpc_method status_methods[] = {
 		.result = "An array of `{cntlid, cntrltype, hostnqn, hostid, num_io_qpairs}`",
 		.params = kw_subsystem_params,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_controllers,
 	},
 	{
@@ -147,18 +158,20 @@ static const struct kw_rpc_method status_methods[] = {
 			  "peer_address}`",
 		.params = kw_subsystem_params,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_queues,
 	},
 	{
 		.name = "nvmf_get_stats",
 		.help = "Count each reactor's queues and commands",
-		.result =
-			"`{tick_rate, poll_groups}`. `admin_qpairs` and `io_qpairs` count all "
-			"there "
-			"have been, and `pending_bdev_io` the commands that had to wait for a "
-			"buffer. TCP connections that have yet to connect count in the first group",
+		.result = "`{tick_rate, poll_groups}`. `admin_qpairs` and `io_qpairs` count all "
+			  "there have been, and `pending_bdev_io` the commands that had to wait "
+			  "for a buffer. `buffers_in_use` counts the shared buffers that commands "
+			  "hold now. TCP connections that have yet to connect count in the first "
+			  "group",
 		.params = stats_params,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_stats,
 	},
 };

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #define DEFAULT_MAX_NAMESPACES 1024
-#define MOST_NAMESPACES 65536
 
 const struct kw_rpc_param kw_subsystem_params[] = {
 	KW_NQN_PARAM("#1"),
@@ -73,6 +72,7 @@ static int read_options(struct kw_subsystem_options *options, const struct kw_ar
 	}
 	*options = (struct kw_subsystem_options){
 		.allow_any_host = kw_arg_bool(args, "allow_any_host"),
+		.ana_reporting = kw_arg_bool(args, "ana_reporting"),
 		.max_namespaces = max_namespaces ? max_namespaces : DEFAULT_MAX_NAMESPACES,
 		.min_cntlid = kw_arg_uint(args, "min_cntlid"),
 		.max_cntlid = kw_arg_uint(args, "max_cntlid"),
@@ -90,12 +90,13 @@ static int read_options(struct kw_subsystem_options *options, const struct kw_ar
 /* Defaults are spelt out, so that a saved file does not depend on them. */
 static json_t *describe_options(const struct kw_subsystem_options *options)
 {
-	return json_pack("{ss sb ss ss si si si sI si}", "nqn", options->nqn, "allow_any_host",
+	return json_pack("{ss sb ss ss si si si sI si so*}", "nqn", options->nqn, "allow_any_host",
 			 options->allow_any_host, "serial_number", options->serial, "model_number",
 			 options->model, "max_namespaces", options->max_namespaces, "min_cntlid",
 			 options->min_cntlid, "max_cntlid", options->max_cntlid, "dmrsl",
 			 (json_int_t)options->max_discard_blocks, "wzsl",
-			 options->write_zeroes_limit);
+			 options->write_zeroes_limit, "ana_reporting",
+			 options->ana_reporting ? json_true() : NULL);
 }
 
 static json_t *create_subsystem(const struct kw_args *args, struct kw_error *err)
@@ -148,6 +149,16 @@ static json_t *delete_subsystem(const struct kw_args *args, struct kw_error *err
 	return json_true();
 }
 
+static json_t *list_viewers(const struct kw_namespace *ns)
+{
+	json_t *list = json_array();
+	const struct kw_viewer *viewer;
+
+	LIST_FOREACH(viewer, &ns->viewers, link)
+		json_array_insert_new(list, 0, json_pack("{ss}", "nqn", viewer->nqn));
+	return list;
+}
+
 static json_t *list_namespaces(const struct kw_subsystem *subsystem)
 {
 	json_t *list = json_array();
@@ -157,6 +168,8 @@ static json_t *list_namespaces(const struct kw_subsystem *subsystem)
 		json_t *entry = kw_namespace_describe(ns);
 
 		json_object_set(entry, "name", json_object_get(entry, "bdev_name"));
+		if (ns->is_masked)
+			json_object_set_new(entry, "hosts", list_viewers(ns));
 		json_array_append_new(list, entry);
 	}
 	return list;
@@ -174,10 +187,12 @@ static json_t *describe_subsystem(const struct kw_subsystem *subsystem)
 		const struct kw_port *port = listener->port;
 
 		json_array_append_new(addresses,
-				      kw_address_describe(port->transport, &port->address));
+				      kw_address_describe(port->transport->ops, &port->address));
 	}
 	TAILQ_FOREACH(host, &subsystem->hosts, link)
-		json_array_append_new(hosts, json_pack("{ss}", "nqn", host->nqn));
+		json_array_append_new(
+			hosts,
+			kw_host_keys_describe(json_pack("{ss}", "nqn", host->nqn), &host->keys));
 	json_t *entry =
 		json_pack("{ss ss so sb so}", "nqn", options->nqn, "subtype",
 			  kw_is_discovery(subsystem) ? "Discovery" : "NVMe", "listen_addresses",
@@ -220,7 +235,7 @@ static const struct kw_rpc_param create_params[] = {
 	 .max = KW_MODEL_LENGTH, .fallback = "\"SPDK bdev Controller\""},
 	{"allow_any_host", KW_PARAM_BOOL, "-a", "Admit every host, not only those that were added"},
 	{"max_namespaces", KW_PARAM_UINT, "-m", "Highest namespace ID; 0 means the default",
-	 .max = MOST_NAMESPACES, .fallback = "1024"},
+	 .max = KW_MAX_NAMESPACES, .fallback = "1024"},
 	{"min_cntlid", KW_PARAM_UINT, "-i --min-cntlid --min_cntlid", "Lowest controller ID",
 	 .min = 1, .max = KW_CNTLID_MAX, .fallback = "1"},
 	{"max_cntlid", KW_PARAM_UINT, "-I --max-cntlid --max_cntlid", "Highest controller ID",
@@ -234,8 +249,7 @@ static const struct kw_rpc_param create_params[] = {
 	 "dmrsl in KiB, for 512-byte blocks", .max = UINT32_MAX / 2},
 	{"max_write_zeroes_size_kib", KW_PARAM_UINT, "--max-write-zeroes-size", "wzsl in KiB"},
 	KW_FREE_FORM_PARAM,
-	{"ana_reporting", KW_PARAM_BOOL, "-r", "Asymmetric namespace access",
-	 .use = KW_PARAM_UNSUPPORTED},
+	{"ana_reporting", KW_PARAM_BOOL, "-r", "Report a state for each path to a namespace (ANA)"},
 	{"passthrough", KW_PARAM_BOOL, "-p", "Pass commands to the drive as they are",
 	 .use = KW_PARAM_UNSUPPORTED},
 	{"enable_nssr", KW_PARAM_BOOL, "-n", "Let hosts reset the subsystem",
@@ -274,6 +288,7 @@ static const struct kw_rpc_method subsystem_methods[] = {
 			  "namespaces",
 		.params = get_params,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_subsystems,
 	},
 };

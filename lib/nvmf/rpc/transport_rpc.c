@@ -17,10 +17,14 @@ static uint16_t read_masked_commands(const struct kw_args *args)
 
 		if (all || strcmp(json_string_value(name), "nvmdsmsv") == 0)
 			mask |= NVME_CTRL_ONCS_DSM;
+		if (all || strcmp(json_string_value(name), "reservs") == 0)
+			mask |= NVME_CTRL_ONCS_RESERVATIONS;
 		if (all || strcmp(json_string_value(name), "nvmcmps") == 0)
 			mask |= NVME_CTRL_ONCS_COMPARE;
 		if (all || strcmp(json_string_value(name), "nvmwzsv") == 0)
 			mask |= NVME_CTRL_ONCS_WRITE_ZEROES;
+		if (all || strcmp(json_string_value(name), "nvmcpys") == 0)
+			mask |= NVME_CTRL_ONCS_COPY;
 	}
 	return mask;
 }
@@ -46,6 +50,7 @@ static int read_options(struct kw_nvmf_options *options, const struct kw_nvmf_tr
 		.keep_alive_unit_ms = kw_arg_uint(args, "kas") * 100,
 		.min_keep_alive_ms = kw_arg_uint(args, "min_kato"),
 		.masked_oncs = read_masked_commands(args),
+		.masks_fused = json_array_size(kw_arg_json(args, "masked_fuses")) > 0,
 	};
 	options->in_capsule_size = KW_MIN(in_capsule_size, options->max_io_size) / 16 * 16;
 	if (kw_arg_given(args, "max_qpairs_per_ctrlr") &&
@@ -222,6 +227,7 @@ static const struct kw_rpc_method transport_methods[] = {
 		.result = "An array of transports, each as the parameters that would create it",
 		.params = get_params,
 		.output = KW_PRINT_JSON,
+		.is_read_only = true,
 		.handler = get_transports,
 	},
 };

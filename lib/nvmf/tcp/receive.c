@@ -75,6 +75,8 @@ static void note_data_digest(struct kw_tcp_connection *connection, struct kw_tcp
 	if (kw_likely(connection->reader.data_intact) || slot->status != NVME_SC_SUCCESS)
 		return;
 	slot->status = NVME_SC_TRAN_TPORT_ERROR;
+	if (slot->req.traits & KW_REQ_FUSED)
+		kw_fused_withdraw(&slot->req);
 	/* A bad link must not flood the log. */
 	if (kw_is_power_of_two(++connection->digest_errors))
 		kw_log(KW_LOG_WARNING, "Commands from %s failed for a wrong data digest: %u so far",
@@ -93,6 +95,11 @@ static void take_capsule_data(struct kw_tcp_connection *connection, struct kw_tc
 		req->data.iov_base = (char *)in_place + req->cmd.sgl.address;
 		note_data_digest(connection, slot);
 		execute_or_refuse(connection, slot);
+		if (kw_unlikely(slot->state == KW_SLOT_EXECUTING)) {
+			kw_tcp_slot_take_capsule_buffer(connection, slot, req->data.iov_len);
+			req->data.iov_base = memcpy(slot->buffer.iov_base, req->data.iov_base,
+						    req->data.iov_len);
+		}
 		return;
 	}
 	/* A refusal waits for the data too: hosts do not expect an answer while they still send. */
@@ -103,6 +110,34 @@ static void take_capsule_data(struct kw_tcp_connection *connection, struct kw_tc
 		req->data.iov_base = (char *)slot->buffer.iov_base + req->cmd.sgl.address;
 		kw_pdu_read_into(reader, &slot->buffer, 0);
 	}
+}
+
+static void await_turn(struct kw_tcp_slot *slot)
+{
+	slot->state = KW_SLOT_EXECUTING;
+	kw_req_await_turn(&slot->req);
+}
+
+__attribute__((always_inline)) static inline void begin(struct kw_tcp_connection *connection,
+							struct kw_tcp_slot *slot)
+{
+	struct kw_req *req = &slot->req;
+
+	if (kw_unlikely(slot->status != NVME_SC_SUCCESS || req->data.iov_len == 0))
+		execute_or_refuse(connection, slot);
+	/* A digest would keep writers from the blocks for longer than a copy does. */
+	else if (req->traits & KW_REQ_LENDABLE &&
+		 !(connection->format.digests & KW_PDU_DATA_DIGEST))
+		kw_tcp_post(connection, slot, KW_SLOT_BORROWING);
+	else if (kw_unlikely(req->traits & KW_REQ_LIMITED))
+		await_turn(slot);
+	else
+		kw_tcp_slot_transfer(connection, slot);
+}
+
+void kw_tcp_slot_begin(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
+{
+	begin(connection, slot);
 }
 
 static void on_command(struct kw_tcp_connection *connection, struct kw_pdu_input *input)
@@ -128,14 +163,8 @@ static void on_command(struct kw_tcp_connection *connection, struct kw_pdu_input
 	slot->status = kw_req_parse(req, check_sgl(&req->cmd, capsule_length));
 	if (capsule_length > 0)
 		take_capsule_data(connection, slot, input);
-	else if (kw_unlikely(slot->status != NVME_SC_SUCCESS || req->data.iov_len == 0))
-		execute_or_refuse(connection, slot);
-	/* A digest would keep writers from the blocks for longer than a copy does. */
-	else if (req->traits & KW_REQ_LENDABLE &&
-		 !(connection->format.digests & KW_PDU_DATA_DIGEST))
-		kw_tcp_post(connection, slot, KW_SLOT_BORROWING);
 	else
-		kw_tcp_slot_transfer(connection, slot);
+		begin(connection, slot);
 }
 
 /* Data for an R2T */
@@ -223,8 +252,8 @@ static void parse(struct kw_tcp_connection *connection, struct kw_pdu_input *inp
 	}
 }
 
-/* Returns how much it read if that was all it asked for, and otherwise 0. */
-static size_t read_once(struct kw_tcp_connection *connection)
+/* Adds what it read to `total`. True if that was all it asked for, so that more may wait. */
+static bool read_once(struct kw_tcp_connection *connection, size_t *total)
 {
 	const struct iovec window = kw_pdu_window(&connection->reader);
 	const struct iovec iov[] = {
@@ -233,11 +262,13 @@ static size_t read_once(struct kw_tcp_connection *connection)
 		 connection->open_transfers > 0 ? READ_SIZE_AMID_TRANSFERS : KW_SCRATCH_SIZE},
 	};
 	bool has_window = window.iov_len > 0;
-	ssize_t received = kw_tcp_receive(connection->fd, iov + !has_window, 1 + has_window);
+	ssize_t received =
+		kw_stream_receive(&connection->stream, iov + !has_window, 1 + has_window);
 
-	if (kw_unlikely(received < 0)) {
-		kw_tcp_connection_lost(connection, (int)received);
-		return 0;
+	if (received <= 0) {
+		if (received < 0)
+			kw_tcp_connection_lost(connection, (int)received);
+		return false;
 	}
 	size_t direct = KW_MIN((size_t)received, window.iov_len);
 	struct kw_pdu_input input = {.next = iov[1].iov_base, .length = received - direct};
@@ -245,19 +276,23 @@ static size_t read_once(struct kw_tcp_connection *connection)
 
 	kw_pdu_window_filled(&connection->reader, direct);
 	parse(connection, &input);
-	return filled && !kw_tcp_is_closed(connection) ? received : 0;
+	*total += received;
+	return filled && !kw_tcp_is_closed(connection);
 }
 
-void kw_tcp_read(struct kw_tcp_connection *connection)
+bool kw_tcp_read(struct kw_watch *watch)
 {
+	struct kw_tcp_connection *connection =
+		KW_CONTAINER_OF(watch, struct kw_tcp_connection, watch);
 	size_t total = 0;
-	size_t length;
+	bool filled = true;
 
-	if (kw_unlikely(!connection->watchdog.started))
-		kw_tcp_watchdog_start(connection);
+	if (kw_unlikely(!connection->memory.watchdog.started))
+		kw_peer_start_watchdog(&connection->memory);
 	/* The limit keeps one busy host from the others' turn, and from its own answers. */
-	do {
-		length = read_once(connection);
-		total += length;
-	} while (length > 0 && total < KW_SCRATCH_SIZE);
+	while (filled && total < KW_SCRATCH_SIZE)
+		filled = read_once(connection, &total);
+	if (kw_unlikely(connection->stream.holds_input))
+		kw_defer(&connection->read_on, KW_STAGE_SUBMIT);
+	return total > 0;
 }

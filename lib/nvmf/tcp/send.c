@@ -5,11 +5,8 @@
 #include <sys/epoll.h>
 
 #define BATCH_MESSAGES 128
-/* With more than this in one call, the host waits for us and then we wait for the host. */
-#define BATCH_BYTES (256 * KW_KIB)
-/* Large reads measure faster in larger calls, up to this many or this much. */
-#define LARGE_BATCH_MESSAGES 8
-#define LARGE_BATCH_BYTES KW_MIB
+/* Smaller calls measure slower. Writers on other reactors wait this long for borrowed blocks. */
+#define BATCH_BYTES KW_MIB
 #define BATCHES_PER_PASS 4
 
 /* All that is sent for one slot at one time: framing, data, framing. */
@@ -24,7 +21,7 @@ struct message {
 
 struct batch {
 	unsigned int count;
-	int iov_count;
+	size_t iov_count;
 	size_t size;
 	uint8_t *framing_end;
 	struct message messages[BATCH_MESSAGES];
@@ -36,7 +33,7 @@ void kw_tcp_post(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot,
 		 enum kw_slot_state state)
 {
 	slot->state = state;
-	slot->waiting_since = connection->watchdog_round;
+	slot->waiting_since = connection->memory.round;
 	STAILQ_INSERT_TAIL(&connection->outbox, slot, link);
 	/* A full socket says when it has room again. */
 	if (kw_likely(!(connection->watch.events & EPOLLOUT)))
@@ -104,21 +101,14 @@ static void frame_data(const struct kw_tcp_connection *connection, struct messag
 
 /* Batches */
 
-static void add_bytes(struct batch *batch, const void *bytes, size_t length, bool is_framing)
+static inline void add_bytes(struct batch *batch, const void *bytes, size_t length, bool is_framing)
 {
-	struct iovec *next = &batch->iov[batch->iov_count];
-
 	if (length == 0)
 		return;
 	batch->size += length;
 	if (is_framing)
 		batch->framing_end += length;
-	if (batch->iov_count > 0 && (char *)next[-1].iov_base + next[-1].iov_len == bytes) {
-		next[-1].iov_len += length;
-		return;
-	}
-	*next = (struct iovec){.iov_base = (void *)bytes, .iov_len = length};
-	batch->iov_count++;
+	batch->iov_count = kw_iov_append(batch->iov, batch->iov_count, bytes, length);
 }
 
 /* False if the slot's blocks cannot be borrowed now. */
@@ -151,8 +141,6 @@ static bool add_message(const struct kw_tcp_connection *connection, struct batch
 
 static bool has_room(const struct batch *batch)
 {
-	if (batch->count < LARGE_BATCH_MESSAGES)
-		return batch->size < (size_t)LARGE_BATCH_BYTES;
 	return batch->count < BATCH_MESSAGES && batch->size < (size_t)BATCH_BYTES;
 }
 
@@ -166,6 +154,11 @@ static void fill_batch(const struct kw_tcp_connection *connection, struct batch 
 	batch->framing_end = batch->framing;
 	while (slot && has_room(batch) && add_message(connection, batch, slot))
 		slot = STAILQ_NEXT(slot, link);
+	/* With no locked instruction between them, the page walks overlap. */
+	for (unsigned int i = 0; i < batch->count; i++) {
+		if (batch->messages[i].data)
+			__builtin_prefetch(batch->messages[i].data);
+	}
 }
 
 static size_t size_of(const struct message *message)
@@ -199,7 +192,7 @@ static void keep_rest(struct kw_tcp_connection *connection, const struct message
 	unsent->slot = message->slot->state == KW_SLOT_SOLICITING ? NULL : message->slot;
 	skip_sent(unsent, sent);
 	if (message->slot->state == KW_SLOT_BORROWING && unsent->next <= 1)
-		data->iov_base = memcpy(connection->cut_loan, data->iov_base, data->iov_len);
+		data->iov_base = memcpy(connection->memory.unsent, data->iov_base, data->iov_len);
 }
 
 /* Ends every loan, and returns how many messages are on their way, whole or in part. */
@@ -253,10 +246,10 @@ static int send_batch(struct kw_tcp_connection *connection)
 		kw_tcp_slot_transfer(connection, slot);
 		return 1;
 	}
-	ssize_t sent = kw_tcp_send(connection->fd, batch.iov, batch.iov_count);
+	ssize_t sent = kw_stream_send(&connection->stream, batch.iov, (int)batch.iov_count);
 
 	retire(connection, account_for(connection, &batch, KW_MAX(sent, 0)));
-	return sent < 0 ? (int)sent : (size_t)sent == batch.size;
+	return sent < 0 ? (int)sent : (size_t)sent == batch.size && !connection->stream.has_backlog;
 }
 
 static int send_unsent(struct kw_tcp_connection *connection)
@@ -264,10 +257,16 @@ static int send_unsent(struct kw_tcp_connection *connection)
 	struct kw_tcp_unsent *unsent = &connection->unsent;
 	struct kw_tcp_slot *slot = unsent->slot;
 
+	if (kw_unlikely(connection->stream.has_backlog)) {
+		int result = kw_stream_flush(&connection->stream);
+
+		if (connection->stream.has_backlog)
+			return result;
+	}
 	if (kw_likely(unsent->next == unsent->count))
 		return 1;
-	ssize_t sent = kw_tcp_send(connection->fd, &unsent->iov[unsent->next],
-				   (int)(unsent->count - unsent->next));
+	ssize_t sent = kw_stream_send(&connection->stream, &unsent->iov[unsent->next],
+				      (int)(unsent->count - unsent->next));
 
 	if (sent < 0)
 		return (int)sent;
@@ -277,7 +276,7 @@ static int send_unsent(struct kw_tcp_connection *connection)
 	unsent->slot = NULL;
 	if (slot)
 		kw_tcp_slot_release(connection, slot);
-	return 1;
+	return !connection->stream.has_backlog;
 }
 
 void kw_tcp_flush(struct kw_task *task)
@@ -304,5 +303,6 @@ bool kw_tcp_send_now(struct kw_tcp_connection *connection, const void *pdu, size
 	const struct iovec iov = {.iov_base = (void *)pdu, .iov_len = length};
 
 	return send_unsent(connection) > 0 &&
-	       kw_tcp_send(connection->fd, &iov, 1) == (ssize_t)length;
+	       kw_stream_send(&connection->stream, &iov, 1) == (ssize_t)length &&
+	       !connection->stream.has_backlog;
 }

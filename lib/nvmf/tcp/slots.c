@@ -1,16 +1,7 @@
 /* A connection's command slots, and the buffers that they hold. */
 #include "nvmf/tcp/tcp.h"
 
-#define WATCHDOG_PERIOD_MS 15000
-/* A host that leaves a buffer waiting for this many whole periods is cut off. */
-#define STALL_PERIODS 2
-
 /* Buffers */
-
-static size_t spill_size(const struct kw_tcp_connection *connection)
-{
-	return kw_round_up(connection->capsule_limit, KW_PAGE_SIZE);
-}
 
 static void set_buffer(struct kw_tcp_slot *slot, enum kw_buffer_source source, void *buffer,
 		       size_t length)
@@ -23,15 +14,15 @@ void kw_tcp_slot_take_capsule_buffer(struct kw_tcp_connection *connection, struc
 				     uint32_t length)
 {
 	struct kw_buffer_share *share = &connection->queue.buffers;
-	void *buffer = share->pool ? kw_buffer_get(share, length, NULL) : NULL;
+	bool may_share = share->pool && !(slot->req.traits & KW_REQ_LIMITED);
+	void *buffer = may_share ? kw_buffer_get(share, length, NULL) : NULL;
 
 	if (kw_likely(buffer))
 		set_buffer(slot, KW_BUFFER_POOL, buffer, length);
 	else
 		set_buffer(slot, KW_BUFFER_SPILL,
-			   connection->spill + (slot - connection->slots) * spill_size(connection),
-			   length);
-	slot->waiting_since = connection->watchdog_round;
+			   kw_peer_spill(&connection->memory, slot - connection->slots), length);
+	slot->waiting_since = connection->memory.round;
 }
 
 void kw_tcp_slot_execute(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
@@ -61,23 +52,17 @@ static void on_buffer(struct kw_buffer_waiter *waiter, void *buffer)
 	use_buffer(kw_tcp_connection_of(slot->req.queue), slot);
 }
 
-static void use_reserve(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
-{
-	connection->reserve_taken = true;
-	set_buffer(slot, KW_BUFFER_RESERVE, connection->reserve, slot->req.data.iov_len);
-	use_buffer(connection, slot);
-}
-
-/* Gives the reserve to the slot that has waited longest, unless the pool is serving this host. */
 static void offer_reserve(struct kw_tcp_connection *connection)
 {
-	struct kw_buffer_share *share = &connection->queue.buffers;
-	struct kw_buffer_waiter *first = TAILQ_FIRST(&share->waiters);
+	struct kw_buffer_waiter *waiter =
+		kw_peer_offer_reserve(&connection->memory, &connection->queue.buffers);
 
-	if (!first || connection->reserve_taken || kw_buffer_share_holds(share, first->size))
+	if (!waiter)
 		return;
-	kw_buffer_cancel(share, first);
-	use_reserve(connection, KW_CONTAINER_OF(first, struct kw_tcp_slot, waiter));
+	struct kw_tcp_slot *slot = KW_CONTAINER_OF(waiter, struct kw_tcp_slot, waiter);
+
+	set_buffer(slot, KW_BUFFER_RESERVE, connection->memory.reserve, slot->req.data.iov_len);
+	use_buffer(connection, slot);
 }
 
 void kw_tcp_slot_transfer(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
@@ -115,27 +100,35 @@ struct kw_tcp_slot *kw_tcp_slot_take(struct kw_tcp_connection *connection)
 		STAILQ_REMOVE_HEAD(&connection->free_slots, link);
 	} else {
 		slot = &connection->slots[connection->slots_touched++];
-		slot->req.queue = &connection->queue;
+		kw_req_init(&slot->req, &connection->queue);
 	}
 	connection->slots_in_use++;
 	return slot;
 }
 
-void kw_tcp_slot_release(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
+static inline void drop_buffer(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
 {
 	enum kw_buffer_source source = slot->source;
 
-	slot->state = KW_SLOT_FREE;
 	slot->source = KW_BUFFER_NONE;
-	STAILQ_INSERT_HEAD(&connection->free_slots, slot, link);
-	connection->slots_in_use--;
-	if (source == KW_BUFFER_POOL)
-		kw_buffer_put(&connection->queue.buffers, slot->buffer.iov_base,
-			      slot->buffer.iov_len);
-	else if (source == KW_BUFFER_RESERVE)
-		connection->reserve_taken = false;
+	kw_peer_put_buffer(&connection->memory, &connection->queue.buffers, source,
+			   slot->buffer.iov_base, slot->buffer.iov_len);
 	if (source != KW_BUFFER_NONE)
 		offer_reserve(connection);
+}
+
+void kw_tcp_drop_data(struct kw_req *req)
+{
+	drop_buffer(kw_tcp_connection_of(req->queue),
+		    KW_CONTAINER_OF(req, struct kw_tcp_slot, req));
+}
+
+void kw_tcp_slot_release(struct kw_tcp_connection *connection, struct kw_tcp_slot *slot)
+{
+	slot->state = KW_SLOT_FREE;
+	STAILQ_INSERT_HEAD(&connection->free_slots, slot, link);
+	connection->slots_in_use--;
+	drop_buffer(connection, slot);
 }
 
 void kw_tcp_slots_abandon(struct kw_tcp_connection *connection)
@@ -143,6 +136,7 @@ void kw_tcp_slots_abandon(struct kw_tcp_connection *connection)
 	/* First, or a buffer that is given up would start one of them. */
 	kw_buffer_cancel_all(&connection->queue.buffers);
 	STAILQ_INIT(&connection->outbox);
+	STAILQ_INIT(&connection->held);
 	for (uint32_t i = 0; i < connection->slots_touched; i++) {
 		struct kw_tcp_slot *slot = &connection->slots[i];
 
@@ -155,54 +149,69 @@ void kw_tcp_slots_abandon(struct kw_tcp_connection *connection)
 
 static bool is_stalled(const struct kw_tcp_connection *connection, const struct kw_tcp_slot *slot)
 {
-	return slot->source == KW_BUFFER_POOL && slot->state != KW_SLOT_EXECUTING &&
-	       (uint8_t)(connection->watchdog_round - slot->waiting_since) > STALL_PERIODS;
+	return slot->state != KW_SLOT_EXECUTING &&
+	       kw_peer_is_stalling(&connection->memory, slot->source, slot->waiting_since);
+}
+
+static void free_inherited_memory(struct kw_tcp_connection *connection)
+{
+	if (!connection->inherited.iov_base || connection->unsent.next < connection->unsent.count)
+		return;
+	for (uint32_t i = 0; i < connection->slots_touched; i++) {
+		if (connection->slots[i].source == KW_BUFFER_INHERITED)
+			return;
+	}
+	kw_sparse_free(connection->inherited.iov_base, connection->inherited.iov_len);
+	connection->inherited = (struct iovec){0};
 }
 
 static void on_watchdog(struct kw_timer *timer)
 {
 	struct kw_tcp_connection *connection =
-		KW_CONTAINER_OF(timer, struct kw_tcp_connection, watchdog);
+		KW_CONTAINER_OF(timer, struct kw_tcp_connection, memory.watchdog);
 
+	free_inherited_memory(connection);
+	/* An admin queue's slots wait for events, and it is idle all the same. */
+	if (connection->slots_in_use == 0 || connection->queue.qid == 0)
+		kw_stream_trim(&connection->stream);
 	if (connection->slots_in_use == 0) {
-		kw_sparse_discard(connection->slots, connection->memory_size);
+		kw_peer_memory_discard(&connection->memory);
 		STAILQ_INIT(&connection->free_slots);
 		connection->slots_touched = 0;
 		return;
 	}
-	connection->watchdog_round++;
+	connection->memory.round++;
 	for (uint32_t i = 0; i < connection->slots_touched; i++) {
 		if (is_stalled(connection, &connection->slots[i])) {
 			kw_nvmf_queue_fail(&connection->queue,
 					   "it has not sent or taken a command's data in %u ms",
-					   STALL_PERIODS * WATCHDOG_PERIOD_MS);
+					   KW_PEER_STALL_PERIODS * KW_PEER_PERIOD_MS);
 			return;
 		}
 	}
-	kw_tcp_watchdog_start(connection);
+	kw_peer_start_watchdog(&connection->memory);
 }
 
-void kw_tcp_watchdog_start(struct kw_tcp_connection *connection)
+uint32_t kw_tcp_slot_limit(const struct kw_tcp_connection *connection)
 {
-	kw_timer_start(&connection->watchdog, kw_ticks_from_ms(WATCHDOG_PERIOD_MS));
+	const struct kw_nvmf_options *options = &connection->queue.transport->options;
+
+	return KW_MAX(options->max_queue_depth, options->max_admin_depth);
 }
 
 bool kw_tcp_slots_create(struct kw_tcp_connection *connection)
 {
 	const struct kw_nvmf_options *options = &connection->queue.transport->options;
-	size_t count = KW_MAX(options->max_queue_depth, options->max_admin_depth);
-	size_t slots_size = kw_round_up(count * sizeof(struct kw_tcp_slot), KW_PAGE_SIZE);
+	const struct kw_peer_layout layout = {
+		.slot_count = kw_tcp_slot_limit(connection),
+		.slot_size = sizeof(struct kw_tcp_slot),
+		.unsent_size = options->max_io_size,
+		.reserve_size = options->max_io_size,
+		.spill_size = KW_MAX(options->in_capsule_size, KW_ADMIN_CAPSULE_DATA),
+	};
 
-	connection->capsule_limit = KW_MAX(options->in_capsule_size, KW_ADMIN_CAPSULE_DATA);
-	connection->memory_size =
-		slots_size + 2 * (size_t)options->max_io_size + count * spill_size(connection);
-	connection->slots = kw_sparse_alloc(connection->memory_size);
-	if (!connection->slots)
-		return false;
-	connection->reserve = (uint8_t *)connection->slots + slots_size;
-	connection->cut_loan = connection->reserve + options->max_io_size;
-	connection->spill = connection->cut_loan + options->max_io_size;
-	connection->watchdog.expired = on_watchdog;
+	connection->capsule_limit = layout.spill_size;
+	connection->slots = kw_peer_memory_create(&connection->memory, &layout, on_watchdog);
 	STAILQ_INIT(&connection->free_slots);
-	return true;
+	return connection->slots != NULL;
 }

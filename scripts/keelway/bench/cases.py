@@ -3,34 +3,35 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from . import peer_cases, workload_cases
+from . import iscsi_cases, limits, peer_cases, upgrade, vhost_cases, workload_cases
+from .context import Context
 from .model import BenchError, Case
 from .settings import Settings, Table
-from .workload_cases import Context
 
 CHOICES = ("transport", "host", "target", "disk")
 
 
 def _fixed(name: str) -> Callable[[Context], list[Case]]:
     def build(context: Context) -> list[Case]:
-        if context.choices or context.against:
-            raise BenchError(f"the case {name!r} has fixed sides; give it only a name")
-        return [case for case in peer_cases.cases() if _matches(case, name)]
+        context.require_no_choices(name)
+        cases = (*peer_cases.cases(), *limits.cases(), *upgrade.cases())
+        return [case for case in cases if _matches(case, name)]
 
     return build
 
 
-TABLE = {"spdk": _fixed("spdk"), "ceiling": _fixed("ceiling"), **workload_cases.BUILDERS}
+TABLE = {name: _fixed(name) for name in ("spdk", "ceiling", "limits", "upgrade")}
+TABLE |= workload_cases.BUILDERS | vhost_cases.BUILDERS | iscsi_cases.BUILDERS
 
 
 def _matches(case: Case, name: str) -> bool:
     return case.name == name or case.name.startswith(f"{name}-")
 
 
-def _build(table: Table, settings: Settings, host_cores: int) -> list[Case]:
+def _build(table: Table, settings: Settings, host_cores: int, target_cores: int) -> list[Case]:
     name = table["name"]
     choices = {key: table[key] for key in CHOICES if key in table}
-    context = Context(settings, host_cores, choices, table.get("against"))
+    context = Context(settings, host_cores, target_cores, choices, table.get("against"))
     if table.get("loads"):
         points = tuple(context.point(load) for load in table["loads"])
         cases = [Case(name, name, "Loads from the settings file.", points)]
@@ -43,10 +44,10 @@ def _build(table: Table, settings: Settings, host_cores: int) -> list[Case]:
     return cases
 
 
-def build(settings: Settings, host_cores: int) -> list[Case]:
+def build(settings: Settings, host_cores: int, target_cores: int = 1) -> list[Case]:
     cases: dict[str, Case] = {}
     for number, table in enumerate(settings.cases or [{"name": name} for name in TABLE], 1):
-        for case in _build(table, settings, host_cores):
+        for case in _build(table, settings, host_cores, target_cores):
             name = f"{case.name}-{number}" if case.name in cases else case.name
             cases[name] = replace(case, name=name)
     return list(cases.values())

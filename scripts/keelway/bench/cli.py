@@ -15,7 +15,7 @@ from keelway.client import Json
 from . import cases, hardware, interrupts
 from .model import BenchError, NotRunError
 from .processes import run
-from .report import ReportError, require_matplotlib, write_html
+from .report import FORMAT, ReportError, require_matplotlib, write_html
 from .rig import Rig
 from .runner import UNPAIRED_RUNS, Runner
 from .settings import Settings, read_settings
@@ -96,7 +96,7 @@ def _describe(rig: Rig) -> Json:
         version = run([settings.spdk / "build/bin/nvmf_tgt", "--version"])
         peers["spdk"] = version.strip().removeprefix("SPDK ")
     return {
-        "format": 1,
+        "format": FORMAT,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "keelway": run([settings.build / "app/nvmf_tgt", "--version"]).split()[-1],
         "peers": peers,
@@ -116,7 +116,8 @@ def _can_report() -> bool:
 def _bench(arguments: argparse.Namespace, command: str) -> int:
     start = time.monotonic()
     with contextlib.closing(Rig(_settings(arguments))) as rig:
-        table = cases.build(rig.settings, min(len(each.cores) for each in rig.machines))
+        host_cores = min(len(each.cores) for each in rig.machines)
+        table = cases.build(rig.settings, host_cores, len(rig.cores))
         chosen = cases.select(table, arguments.only)
         if arguments.list:
             for case in chosen:
@@ -133,8 +134,10 @@ def _bench(arguments: argparse.Namespace, command: str) -> int:
             rig.notes.add("The run was interrupted, so later points are missing.")
             status = EXIT_INTERRUPTED
         results |= {"seconds": round(time.monotonic() - start), "method": _method(rig)}
-        results["cases"] = runner.results
+        results |= {"warnings": sorted(runner.warnings), "cases": runner.results}
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    for warning in results["warnings"]:
+        print(f"bench.py: warning: {warning}", file=sys.stderr)
     print(f"Wrote {arguments.output / 'results.json'}")
     if wants_report:
         write_html(results, arguments.output / "report.html")

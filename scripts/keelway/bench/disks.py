@@ -1,6 +1,7 @@
 """The files that the suite makes, and the guard on the user's own device."""
 
 import os
+import re
 from pathlib import Path
 
 from . import interrupts
@@ -44,6 +45,9 @@ def check_device(device: Device | None, load: Load) -> Device:
 
 def fio_filename(path: Path | str) -> str:
     """To fio, a bare colon separates two files."""
+    # It would cut the name short at a comment, or expand a variable, and so open another file.
+    if found := re.search(r"[#;$\\\x00-\x1f]|\s$", str(path)):
+        raise NotRunError(f"fio would misread the {found[0]!r} in the path {str(path)!r}")
     return str(path).replace(":", "\\:")
 
 

@@ -82,11 +82,14 @@ def client_for(machine: Machine, fio: Command) -> Iterator[Command]:
     if not machine.host.ssh:
         yield machine.command([*fio, "--output-format=json"])
         return
-    port = free_port()
-    tunnel = ["-oExitOnForwardFailure=yes", f"-L127.0.0.1:{port}:127.0.0.1:{port}"]
+    # Two ports, or a tunnel to this same machine would lead into itself.
+    port = near_port = free_port()
+    while near_port == port:
+        near_port = free_port()
+    tunnel = ["-oExitOnForwardFailure=yes", f"-L127.0.0.1:{near_port}:127.0.0.1:{port}"]
     with started(machine.command(["sh", "-c", SERVER, "sh", str(port), *fio], tunnel)) as server:
         assert server.stdout
         if not server.stdout.readline():
             reason = last_lines(server.communicate()[1])
             raise BenchError(f"fio's server did not start on {machine.name}: {reason}")
-        yield ["fio", "--output-format=json", f"--client=ip:127.0.0.1,{port}"]
+        yield ["fio", "--output-format=json", f"--client=ip:127.0.0.1,{near_port}"]

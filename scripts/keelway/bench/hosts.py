@@ -5,14 +5,15 @@ import json
 import math
 import re
 import tempfile
-import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from . import fio, interrupts
 from .disks import fio_filename
-from .model import MIB, PERCENTILES, BenchError, Load, Metrics, NotRunError
+from .model import ISCSI, MIB, PERCENTILES, BenchError, Load, Metrics, NotRunError
 from .processes import (
     COMMAND_TIMEOUT_S,
     Command,
@@ -21,8 +22,9 @@ from .processes import (
     last_lines,
     output_of,
     started,
+    wait_until,
 )
-from .targets import Export, spdk_memory_flags
+from .targets import Export
 
 SPDK_HOST_MIB = 512
 THREADS_PER_CORE = 4
@@ -40,6 +42,7 @@ class Job:
     target_cores: tuple[int, ...]
     export: Export | None = None
     path: Path | None = None  # For a run on the local device.
+    hugepages: bool = False  # Whether a host of SPDK's can have them.
 
     @property
     def cores(self) -> tuple[int, ...]:
@@ -47,6 +50,8 @@ class Job:
 
 
 Prepared = tuple[Command, Callable[[str], Metrics]]
+# The calls that make an engine's bdevs, and the options of fio that name them.
+Attachment = tuple[Sequence[object], dict[str, str]]
 
 
 def _program(host: str, machine: Machine) -> Path | str:
@@ -59,19 +64,29 @@ def _program(host: str, machine: Machine) -> Path | str:
         "perf": "app/nvme_perf",
         "fio": "fio_plugin/keelway_bdev.so",
         "ceiling": "app/loopback_ceiling",
+        "iscsi-load": "app/iscsi_load",
     }
     return machine.build / ours[host] if host in ours else "nvme" if host == "kernel" else "fio"
 
 
-def require(host: str, machine: Machine, load: Load, transport: str) -> None:
+def require_cores(machine: Machine, load: Load) -> None:
     if load.host_cores > len(machine.cores):
         raise NotRunError(
             f"it needs {load.host_cores} host cores, and {machine.name} has {len(machine.cores)}"
         )
+
+
+def require(host: str, machine: Machine, load: Load, transport: str) -> None:
+    require_cores(machine, load)
     machine.require(_program(host, machine))
+    if host.endswith("perf") and load.connections % load.host_cores:
+        raise NotRunError(
+            f"a perf tool cannot share {load.connections} connections evenly among "
+            f"{load.host_cores} cores"
+        )
     if host.endswith("perf") and load.sizes:
         raise NotRunError("a mix of sizes needs a host that runs fio")
-    if host not in ("perf", "spdk-perf", "ceiling"):
+    if host not in ("perf", "spdk-perf", "ceiling", "iscsi-load"):
         machine.require("fio")
         if load.connections > THREADS_PER_CORE * load.host_cores:
             needed = math.ceil(load.connections / THREADS_PER_CORE)
@@ -90,7 +105,7 @@ def require(host: str, machine: Machine, load: Load, transport: str) -> None:
 def _perf_flags(job: Job) -> list[str]:
     assert job.export
     load = job.load
-    queues = math.ceil(load.connections / load.host_cores)
+    queues = load.connections // load.host_cores
     fields = job.export.fields | {"subnqn": job.export.nqn}
     flags = ["-r", " ".join(f"{name}:{value}" for name, value in fields.items())]
     flags += ["-c", hex(sum(1 << core for core in job.cores)), "-w", load.pattern]
@@ -102,13 +117,17 @@ def _perf_flags(job: Job) -> list[str]:
 
 
 def parse_perf(output: str) -> Metrics:
-    total = json.loads(output)["total"]
-    latency = total["latency_us"]
-    return {
-        "iops": total["iops"],
-        "mib_per_s": total["mib_per_second"],
-        "mean_us": latency["average"],
-    } | {f"p{p}_us": latency["percentiles"][p] for p in PERCENTILES}
+    try:
+        total = json.loads(output)["total"]
+        latency = total["latency_us"]
+        return {
+            "iops": total["iops"],
+            "mib_per_s": total["mib_per_second"],
+            "mean_us": latency["average"],
+            "max_us": latency["max"],
+        } | {f"p{p}_us": latency["percentiles"][p] for p in PERCENTILES}
+    except (ValueError, LookupError, TypeError):
+        raise BenchError(f"nvme_perf printed no total: {last_lines(output)}") from None
 
 
 def parse_spdk_perf(output: str) -> Metrics:
@@ -131,7 +150,7 @@ def _perf(job: Job) -> Iterator[Prepared]:
 
 @contextlib.contextmanager
 def _spdk_perf(job: Job) -> Iterator[Prepared]:
-    memory = [*spdk_memory_flags(job.machine, SPDK_HOST_MIB), "-s", str(SPDK_HOST_MIB)]
+    memory = ["-s", str(SPDK_HOST_MIB)] + ([] if job.hugepages else ["--no-huge"])
     command = [_program("spdk-perf", job.machine), *memory, *_perf_flags(job), "-L"]
     yield job.machine.command(command), parse_spdk_perf
 
@@ -149,18 +168,34 @@ def _fio(job: Job, engine: dict[str, object], prefix: Command = ()) -> Iterator[
         yield [*client, file.name], fio.parse
 
 
+def _attach_nvme(export: Export, load: Load) -> Attachment:
+    params: dict[str, object] = {"name": "Nvme0", "subnqn": export.nqn, **export.fields}
+    if load.digests:
+        params |= {"hdgst": True, "ddgst": True}
+    return [{"method": "bdev_nvme_attach_controller", "params": params}], {"filename": "Nvme0n1"}
+
+
+def _attach_iscsi(export: Export, load: Load) -> Attachment:
+    """An iSCSI bdev is one session, so each thread has its own."""
+    url = f"iscsi://{export.url_host}:{export.port}/{export.nqn}/0"
+    sessions = (
+        {"name": f"Session{n}", "url": url, "initiator_iqn": f"{export.nqn}-{uuid.uuid4()}"}
+        for n in range(load.connections)
+    )
+    calls = [{"method": "bdev_iscsi_create", "params": params} for params in sessions]
+    return calls, {"filename_format": "Session$jobnum"}
+
+
 @contextlib.contextmanager
 def _bdev_options(job: Job) -> Iterator[dict[str, object]]:
     assert job.export
-    params: dict[str, object] = {"name": "Nvme0", "subnqn": job.export.nqn, **job.export.fields}
-    if job.load.digests:
-        params |= {"hdgst": True, "ddgst": True}
-    call = {"method": "bdev_nvme_attach_controller", "params": params}
-    config = json.dumps({"subsystems": [{"subsystem": "bdev", "config": [call]}]})
+    attach = _attach_iscsi if job.export.transport == ISCSI else _attach_nvme
+    calls, files = attach(job.export, job.load)
+    config = json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]})
     script = 'file=$(mktemp -t keelway-bench-XXXXXX) && printf %s "$1" > "$file" && echo "$file"'
     path = job.machine.shell(script, config).strip()
     try:
-        yield {"spdk_json_conf": path, "filename": "Nvme0n1"}
+        yield {"spdk_json_conf": path, **files}
     finally:
         job.machine.run(["rm", "-f", path])
 
@@ -174,11 +209,10 @@ def _our_engine(job: Job) -> Iterator[Prepared]:
 
 @contextlib.contextmanager
 def _spdk_engine(job: Job) -> Iterator[Prepared]:
-    no_huge = spdk_memory_flags(job.machine, SPDK_HOST_MIB)
     engine: dict[str, object] = {
         "ioengine": "spdk_bdev",
         "spdk_mem": SPDK_HOST_MIB,
-        "env_context": "--no-huge --legacy-mem --no-pci" if no_huge else "--no-pci",
+        "env_context": "--no-pci" if job.hugepages else "--no-huge --legacy-mem --no-pci",
     }
     preload = ["env", f"LD_PRELOAD={_program('spdk-fio', job.machine)}"]
     with _bdev_options(job) as options, _fio(job, engine | options, preload) as prepared:
@@ -194,12 +228,8 @@ def _connected_device(machine: Machine, nqn: str) -> str:
         done
         true
     """
-    deadline = time.monotonic() + COMMAND_TIMEOUT_S
-    while not (found := machine.shell(script, nqn).split()):
-        if time.monotonic() > deadline:
-            raise BenchError(f"no block device appeared for {nqn} on {machine.name}")
-        time.sleep(0.05)
-    return found[0]
+    failure = f"no block device appeared for {nqn} on {machine.name}"
+    return wait_until(lambda: machine.shell(script, nqn).split(), failure)[0]
 
 
 @contextlib.contextmanager
@@ -223,6 +253,17 @@ def _local(job: Job) -> contextlib.AbstractContextManager[Prepared]:
     return _fio(job, {"ioengine": "libaio", "filename": fio_filename(job.path)})
 
 
+def _parse_rate(load: Load, output: str) -> Metrics:
+    rate = float(output)
+    if rate == 0:
+        raise BenchError("no I/O completed")
+    return {
+        "iops": rate,
+        "mib_per_s": rate * load.size / MIB,
+        "mean_us": load.depth * load.connections / rate * 1e6,
+    }
+
+
 @contextlib.contextmanager
 def _ceiling(job: Job) -> Iterator[Prepared]:
     load = job.load
@@ -230,16 +271,18 @@ def _ceiling(job: Job) -> Iterator[Prepared]:
     reply = RESPONSE_PDU_BYTES + (0 if load.writes else load.size)
     milliseconds = math.ceil(job.seconds * 1000)
     numbers = (job.cores[0], job.target_cores[0], request, reply, load.depth, milliseconds)
+    yield [_program("ceiling", job.machine), *map(str, numbers)], partial(_parse_rate, load)
 
-    def parse(output: str) -> Metrics:
-        rate = float(output)
-        return {
-            "iops": rate,
-            "mib_per_s": rate * load.size / MIB,
-            "mean_us": load.depth / rate * 1e6,
-        }
 
-    yield [_program("ceiling", job.machine), *map(str, numbers)], parse
+@contextlib.contextmanager
+def _iscsi_load(job: Job) -> Iterator[Prepared]:
+    export, load = job.export, job.load
+    assert export
+    command: list[Path | str] = ["taskset", "-c", core_list(job.cores)]
+    command += [_program("iscsi-load", job.machine), export.address, str(export.port), export.nqn]
+    command += [load.pattern, str(load.depth), str(load.connections)]
+    command += [str(math.ceil(job.seconds * 1000))]
+    yield job.machine.command(command), partial(_parse_rate, load)
 
 
 HOSTS: dict[str, Callable[[Job], contextlib.AbstractContextManager[Prepared]]] = {
@@ -250,6 +293,7 @@ HOSTS: dict[str, Callable[[Job], contextlib.AbstractContextManager[Prepared]]] =
     "kernel": _kernel,
     "local": _local,
     "ceiling": _ceiling,
+    "iscsi-load": _iscsi_load,
 }
 
 

@@ -7,6 +7,7 @@ MIB = 1024 * KIB
 PATTERNS = ("read", "write", "rw", "randread", "randwrite", "randrw")
 PERCENTILES = ("50", "99", "99.9", "99.99", "99.999")
 TRANSPORTS = ("tcp", "rdma")
+ISCSI = "iscsi"  # The transport of a side, but not a choice in the settings.
 DISKS = ("ram", "null", "aio", "uring", "device")
 TARGET_NAMES = {"keelway": "Keelway", "spdk": "SPDK", "kernel": "Linux"}
 HOST_NAMES = {
@@ -62,13 +63,43 @@ class Load:
 
 @dataclass(frozen=True)
 class Side:
-    """Besides HOST_NAMES, the host may be "local", "ceiling" or "idle"."""
+    """Besides HOST_NAMES, the host may be "local", "ceiling", "idle", "bdevperf" or
+    "iscsi-load"."""
 
     name: str
     host: str = "perf"
     target: str | None = "keelway"
     transport: str = "tcp"
     mtu: int | None = None  # If set, the two ends are joined by a veth pair.
+    backlog_depth: int = 0  # Of each queue that reads the point's limited devices meanwhile.
+    upgrades: bool = False  # A new process takes the target over during the run.
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Null devices with a rate limit each."""
+
+    devices: int
+    iops: int
+    # The point's load goes to them as a "rival", to its own disk as a "neighbour", or nowhere.
+    measured: str | None = None
+    queues: int = 1  # To each.
+
+
+@dataclass(frozen=True)
+class Guests:
+    """vhost-user controllers, each with a RAM disk or an equal part of one."""
+
+    device_type: str
+    count: int = 1
+    per_disk: int = 1
+    iops_limit: int = 0  # Of each.
+
+    @property
+    def label(self) -> str:
+        count = f", {self.count} guests" if self.count > 1 else ""
+        limit = f" at {self.iops_limit:,} IOPS" if self.iops_limit else ""
+        return f"virtio-{self.device_type}{count}{limit}"
 
 
 @dataclass(frozen=True)
@@ -80,6 +111,9 @@ class Point:
     target_cores: int = 1
     x: float | None = None
     needs_all_sides: bool = True
+    limit: Limit | None = None
+    guests: Guests | None = None
+    is_upgrade: bool = False
 
 
 @dataclass(frozen=True)

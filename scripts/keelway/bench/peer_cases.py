@@ -58,7 +58,8 @@ def cases() -> list[Case]:
             "spdk-memory",
             "Memory for an idle connection against SPDK",
             "The growth of a new target's resident memory as I/O queues of 128 entries connect. "
-            "The kernel's socket memory is not counted.",
+            "The kernel's socket memory is not counted. SPDK runs without hugepages here, since it "
+            "takes them all at its start.",
             (Point("100 idle connections", Load(connections=100), IDLE, "null"),),
             metric="kib_per_connection",
         ),

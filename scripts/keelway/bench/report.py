@@ -10,11 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 
+from keelway.client import Json
+
 from .report_data import (
     ENOUGH_PAIRS,
     LEVEL_WITHIN,
     METRICS,
-    Json,
     Ratio,
     factor,
     headline_ratios,
@@ -75,6 +76,8 @@ def write_ratio_chart(results: Json, path: Path) -> None:
             if (ratio.of, ratio.to) == ("Keelway", "SPDK")
         ]
         caption = "Keelway / SPDK: median of paired ratios, with its spread (IOPS unless named)"
+        if results.get("warnings"):
+            caption = f"UNEQUAL TERMS. {caption}"
         if results.get("emulated"):
             caption = f"EMULATED. {caption}"
         svg = _charts().ratio_chart(ratios, caption)
@@ -125,6 +128,10 @@ def _page(results: Json) -> str:
         f"<title>{title}</title><style>\n{style}</style></head><body><main>",
         f'<h1>{title}</h1><p class="muted">{_text(_byline(results))}</p>',
         EMULATED if tag else "",
+        *(
+            f'<p class="notice"><strong>Unequal terms in some points.</strong> {_text(each)}</p>'
+            for each in results.get("warnings") or []
+        ),
         *_summary(results),
     ]
     for index, case in enumerate(results["cases"]):

@@ -13,10 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from keelway.client import Json
+
 from .report_data import (
     ENOUGH_PAIRS,
     PERCENTILES,
-    Json,
     Ratio,
     factor,
     measured_points,

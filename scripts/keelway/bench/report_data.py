@@ -3,9 +3,10 @@
 import math
 import unicodedata
 from dataclasses import dataclass, replace
-from typing import Any
 
-Json = dict[str, Any]
+from keelway.client import Json
+
+from . import model
 
 # A ratio this close to 1 is within the noise of alternating runs.
 LEVEL_WITHIN = 0.05
@@ -24,17 +25,21 @@ class Metric:
         return f"{self.name} ({self.unit})" if self.unit else self.name
 
 
-PERCENTILES = ("p50_us", "p99_us", "p99.9_us", "p99.99_us", "p99.999_us")
+PERCENTILES = tuple(f"p{each}_us" for each in model.PERCENTILES)
 METRICS = {
     "iops": Metric("IOPS"),
     "mib_per_s": Metric("MiB/s"),
     "iops_per_core": Metric("IOPS per core"),
     "mean_us": Metric("Mean latency", "µs", True),
     **{key: Metric(key.removesuffix("_us"), "µs", True) for key in PERCENTILES},
+    "max_us": Metric("Greatest latency", "µs", True),
     "target_cores": Metric("Target cores used", "", True),
     "host_cores": Metric("Host cores used", "", True),
     "target_busy_us_per_io": Metric("Target time per I/O", "µs", True),
     "kib_per_connection": Metric("Memory per connection", "KiB", True),
+    "off_limit_percent": Metric("Furthest from its limit", "%", True),
+    "share_percent": Metric("Share of the limit", "%"),
+    "slowest_guest_percent": Metric("Slowest guest, of the mean", "%"),
 }
 
 
@@ -129,6 +134,8 @@ def headline_ratios(case: Json) -> list[Ratio]:
     keys = {case.get("metric")}
     if case["kind"] == "latency":
         keys |= {"mean_us", "p99_us"}
+    if case["kind"] == "cost":
+        keys.add("target_busy_us_per_io")
     ratios = ratios_of(case)
     return [ratio for ratio in ratios if ratio.key in keys] or ratios
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import median
 
 from keelway.client import Json
 
 from . import summary
-from .model import BenchError, Case, Metrics, NotRunError, Point, Side
+from .model import ISCSI, BenchError, Case, Metrics, NotRunError, Point, Side
 from .progress import Progress
+from .report_data import METRICS
 from .rig import Rig
 
 UNPAIRED_RUNS = 3
-TRIAL_ROUNDS = 2
-LOWER_IS_BETTER = ("mean_us", "kib_per_connection")
+TRIAL_ROUNDS = 3
 UNITS = {"iops": "IOPS", "mib_per_s": "MiB/s", "mean_us": "us", "kib_per_connection": "KiB"}
-UNITS |= {"iops_per_core": "IOPS per core"}
+UNITS |= {"iops_per_core": "IOPS per core", "off_limit_percent": "%", "share_percent": "%"}
+UNITS |= {"max_us": "us"}
 ALSO_SHOWN = {"p99_us": "p99", "target_busy_us_per_io": "busy time"}
 
 
@@ -50,6 +50,7 @@ class Runner:
     def __init__(self, rig: Rig, cases: Sequence[Case]) -> None:
         self.results: list[Json] = []
         self.failed = False
+        self.warnings: set[str] = set()
         self._rig = rig
         self._plans = [(case, [self._plan(point) for point in case.points]) for case in cases]
         runnable = [plan for _, plans in self._plans for plan in plans if not plan.not_run]
@@ -79,19 +80,21 @@ class Runner:
         if side.target != "spdk" or side.transport != "tcp":
             return False
         self.progress.show(f"{case.name}: {plan.point.label}: trying SPDK's settings")
-        metric = case.metric if case.metric in LOWER_IS_BETTER else "iops"
+        lower_is_better = METRICS[case.metric].lower_is_better
+        metric = case.metric if lower_is_better else "iops"
         scores: dict[bool, list[float]] = {False: [], True: []}
         for number in range(min(TRIAL_ROUNDS, self._rounds(plan))):
             for tuned in (True, False) if number % 2 else (False, True):
                 scores[tuned].append(self._rig.measure(plan.point, side, tuned)[metric])
-        choose = min if metric in LOWER_IS_BETTER else max
-        best = choose(scores, key=lambda each: median(scores[each]))
+        best = summary.wins(scores[True], scores[False], lower_is_better)
         setting = "--zcopy and 16 KiB in-capsule" if best else "its defaults"
         plan.notes.append(f"{side.name} ran with {setting}.")
         return best
 
     def _measure(self, case: Case, plan: Plan) -> dict[str, list[Metrics]]:
-        self._rig.drop_targets(keep_cores=plan.point.target_cores)
+        # Another of SPDK's programs needs the hugepages that its NVMe targets hold.
+        afresh = plan.point.guests or any(side.transport == ISCSI for side in plan.sides)
+        self._rig.drop_targets(keep_cores=0 if afresh else plan.point.target_cores)
         tuned = {side: self._prefers_tuned(case, plan, side) for side in plan.sides}
         runs: dict[str, list[Metrics]] = {side.name: [] for side in plan.sides}
         for number in range(self._rounds(plan)):
@@ -103,6 +106,7 @@ class Runner:
 
     def _point(self, case: Case, plan: Plan) -> Json:
         runs: dict[str, list[Metrics]] = {}
+        self._rig.warnings.clear()
         try:
             runs = {} if plan.not_run else self._measure(case, plan)
         except NotRunError as reason:
@@ -111,6 +115,9 @@ class Runner:
             plan.not_run = f"it failed: {error}"
             self.failed = True
             self._rig.drop_targets()
+        if runs:
+            plan.notes += sorted(self._rig.warnings)
+            self.warnings |= self._rig.warnings
         return {
             "label": plan.point.label,
             "x": plan.point.x,

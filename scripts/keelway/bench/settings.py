@@ -1,5 +1,6 @@
 """The settings of a run, and the TOML files that hold them."""
 
+import ipaddress
 import os
 import re
 import tomllib
@@ -122,6 +123,11 @@ def _checked(table: object, rules: Rules, where: str, required: str | None = Non
         raise BenchError(f"{where} needs {required}")
     if not all(type(core) is int and core >= 0 for core in table.get("cores", ())):
         raise BenchError(f"{where}: cores must be a list of core numbers")
+    if len(set(table.get("cores", ()))) < len(table.get("cores", ())):
+        raise BenchError(f"{where}: cores names a core twice")
+    words = table.get("ssh_command", ["ssh"])
+    if not words or not all(isinstance(word, str) for word in words):
+        raise BenchError(f"{where}: ssh_command must be a list of words")
     return {key: tuple(each) if isinstance(each, list) else each for key, each in table.items()}
 
 
@@ -155,6 +161,10 @@ def _case(table: object, path: Path) -> Table:
 def read_settings(path: Path) -> Settings:
     values = _checked(_read(path), TOP, str(path))
     values |= _checked(values.pop("target", {}), TARGET, f"{path}: [target]")
+    try:
+        ipaddress.ip_address(values.get("address", Settings.address))
+    except ValueError as error:
+        raise BenchError(f"{path}: [target]: address: {error}") from None
     for key in values.keys() & {"build", "spdk", "steps", "directory"}:
         values[key] = path.parent.resolve() / values[key]
     if "device" in values:

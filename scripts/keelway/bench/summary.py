@@ -12,6 +12,7 @@ COMPARED = (
     "mib_per_s",
     "mean_us",
     "p99_us",
+    "max_us",
     "iops_per_core",
     "target_busy_us_per_io",
     "kib_per_connection",
@@ -37,6 +38,12 @@ def ratios(runs: dict[str, list[Metrics]]) -> list[Json]:
                     {"metric": metric, "of": first, "to": other, **spread, "pairs": len(each)}
                 )
     return found
+
+
+def wins(ours: Sequence[float], theirs: Sequence[float], lower_is_better: bool) -> bool:
+    """Judged round by round, as the ratios are."""
+    lead = median(a - b for a, b in zip(ours, theirs, strict=True))
+    return lead < 0 if lower_is_better else lead > 0
 
 
 def knee(points: Sequence[Json], ceiling_us: float) -> Json:

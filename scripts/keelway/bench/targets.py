@@ -3,27 +3,26 @@
 import contextlib
 import os
 import signal
-import tempfile
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keelway.client import Client, CommandError, RpcError
 from keelway.system import read
 
 from . import hardware
 from .disks import make_file
-from .model import KIB, MIB, TARGET_NAMES, BenchError, NotRunError
+from .model import KIB, MIB, TARGET_NAMES, Guests, Metrics, NotRunError
 from .network import Link
-from .processes import Command, Machine, core_list, free_port, last_lines, run, started
+from .processes import Command, Daemon, Machine, core_list, free_port, temporary_folder
 from .settings import Settings
 
 BLOCK_SIZE = 512
-START_TIMEOUT_S = 120
+LIMITED = "limited"
 SPDK_OVERHEAD_MIB = 1024
 SPDK_TUNED = {"zcopy": True, "in_capsule_data_size": 16 * KIB}
+
+Times = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,11 @@ class Export:
     transport: str
     address: str
     port: int
-    nqn: str
+    nqn: str  # Or the name of an iSCSI node.
+
+    @property
+    def url_host(self) -> str:
+        return f"[{self.address}]" if ":" in self.address else self.address
 
     @property
     def fields(self) -> dict[str, str]:
@@ -50,10 +53,8 @@ class TargetSpec:
     cores: tuple[int, ...]
     link: Link
     tuned: bool = False
-
-
-def spdk_memory_flags(machine: Machine, mib: int) -> list[str]:
-    return [] if hardware.has_hugepages(machine, mib) else ["--no-huge"]
+    hugepages: bool = True  # Whether SPDK may take them.
+    guests: Guests | None = None
 
 
 class Target(ABC):
@@ -61,14 +62,10 @@ class Target(ABC):
         self.spec = spec
         self.settings = settings
         self.stack = stack
-        self.hugepages = False
+        self.hugepage_shortfall: str | None = None
         self.filled = False
         self._exports: dict[str, Export] = {}
-        self.folder = self.temporary_folder(settings.directory)
-
-    def temporary_folder(self, parent: Path) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="keelway-bench-", dir=parent)
-        return Path(self.stack.enter_context(folder))
+        self.folder = temporary_folder(stack, settings.directory)
 
     @contextlib.contextmanager
     def serving(self, disk: str) -> Iterator[Export]:
@@ -81,10 +78,13 @@ class Target(ABC):
                 self._exports[disk] = self._export(disk, self.stack)
             yield self._exports[disk]
 
-    def _export(self, disk: str, undo: contextlib.ExitStack) -> Export:
+    def new_export(self) -> Export:
         port = free_port()
         nqn = f"nqn.2016-06.io.spdk:bench-{os.getpid()}-{port}"
-        export = Export(self.spec.transport, self.spec.link.address, port, nqn)
+        return Export(self.spec.transport, self.spec.link.address, port, nqn)
+
+    def _export(self, disk: str, undo: contextlib.ExitStack) -> Export:
+        export = self.new_export()
         self.add(disk, export, undo)
         return export
 
@@ -101,54 +101,55 @@ class Target(ABC):
     def add(self, disk: str, export: Export, undo: contextlib.ExitStack) -> None: ...
 
     @abstractmethod
-    def times(self) -> tuple[float, float]:
+    def times(self) -> Times:
         """Seconds so far: on a processor, and of those, doing work."""
+
+    def costs(self, before: Times, after: Times, seconds: float, iops: float) -> Metrics:
+        used, busy = ((b - a) / seconds for a, b in zip(before, after, strict=True))
+        if self.spec.kind != "kernel":
+            # A target that spins also does so while the host starts and ends.
+            used = min(used, len(self.spec.cores))
+        metrics = {"target_cores": used, "iops_per_core": iops / used} if used > 0 else {}
+        return metrics | ({"target_busy_us_per_io": busy / iops * 1e6} if busy > 0 else {})
 
 
 class RpcTarget(Target):
     """Keelway's or SPDK's nvmf_tgt. It is stopped between runs, since SPDK's spins when idle."""
 
+    SPDK_PROGRAM = "nvmf_tgt"
+
     def __init__(
         self, spec: TargetSpec, settings: Settings, stack: contextlib.ExitStack, here: Machine
     ) -> None:
         super().__init__(spec, settings, stack)
-        # A socket's path is limited to 107 bytes, so it does not go in the user's directory.
-        address = self.temporary_folder(Path("/tmp")) / "rpc.sock"
-        self._log = self.folder / "log"
-        command = [*spec.link.target, *self._program(here)]
-        command += ["-m", f"[{core_list(spec.cores)}]", "-r", address]
-        self._process = stack.enter_context(
-            started(command, stack.enter_context(self._log.open("w")))
-        )
-        self._rpc = stack.enter_context(Client(str(address), retries=5))
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not address.exists() and self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.01)
+        command = [*spec.link.target, *self._program(here), "-m", f"[{core_list(spec.cores)}]"]
+        self._daemon = Daemon(f"{TARGET_NAMES[spec.kind]}'s target", command, stack)
+        self._process = self._daemon.process
+        self._rpc = self._daemon.rpc
         with self.awake():
-            self._rpc.framework_wait_init()
-            options = SPDK_TUNED if spec.tuned else {}
-            self._rpc.nvmf_create_transport(trtype=spec.transport.upper(), **options)
+            self._set_up()
+
+    def _set_up(self) -> None:
+        self._rpc.framework_wait_init()
+        options = SPDK_TUNED if self.spec.tuned else {}
+        self._rpc.nvmf_create_transport(trtype=self.spec.transport.upper(), **options)
 
     def _program(self, here: Machine) -> Command:
         if self.spec.kind == "keelway":
             return [self.settings.build / "app/nvmf_tgt"]
         assert self.settings.spdk
         mib = self.settings.disk_mib + SPDK_OVERHEAD_MIB
-        memory = spdk_memory_flags(here, mib)
-        self.hugepages = not memory
+        self.hugepage_shortfall = hardware.hugepage_shortfall(here, mib)
+        memory = ["--no-huge"] if self.hugepage_shortfall or not self.spec.hugepages else []
         flags = [*memory, "-s", str(mib), "--no-pci", "--disable-cpumask-locks"]
-        return [self.settings.spdk / "build/bin/nvmf_tgt", *flags]
+        return [self.settings.spdk / "build/bin" / self.SPDK_PROGRAM, *flags]
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
         self._process.send_signal(signal.SIGCONT)
-        name = TARGET_NAMES[self.spec.kind]
         try:
-            yield
-        except RpcError as error:
-            raise BenchError(f"{name}'s target refused a call: {error.message}") from None
-        except CommandError as error:
-            raise BenchError(f"{name}'s target: {error} {last_lines(read(self._log))}") from None
+            with self._daemon.explaining():
+                yield
         finally:
             self._process.send_signal(signal.SIGSTOP)
 
@@ -156,11 +157,41 @@ class RpcTarget(Target):
         self._create_bdev(disk)
         if disk == "device":
             undo.callback(self._rpc.bdev_aio_delete, name=disk)
+        self._publish(disk, export, undo if disk == "device" else None)
+
+    def _publish(self, disk: str, export: Export, undo: contextlib.ExitStack | None) -> None:
         self._rpc.nvmf_create_subsystem(nqn=export.nqn, allow_any_host=True)
-        if disk == "device":
+        if undo:
             undo.callback(self._rpc.nvmf_delete_subsystem, nqn=export.nqn)
         self._rpc.nvmf_subsystem_add_ns(nqn=export.nqn, namespace={"bdev_name": disk})
         self._rpc.nvmf_subsystem_add_listener(nqn=export.nqn, listen_address=export.fields)
+
+    def export_limited(self, count: int, iops: int) -> Export:
+        export = self.new_export()
+        self._rpc.nvmf_create_subsystem(nqn=export.nqn, allow_any_host=True)
+        for name in (f"{LIMITED}{number}" for number in range(count)):
+            self._rpc.bdev_null_create(name=name, num_blocks=MIB, block_size=BLOCK_SIZE)
+            self._rpc.bdev_set_qos_limit(name=name, rw_ios_per_sec=iops)
+            self._rpc.nvmf_subsystem_add_ns(nqn=export.nqn, namespace={"bdev_name": name})
+        self._rpc.nvmf_subsystem_add_listener(nqn=export.nqn, listen_address=export.fields)
+        return export
+
+    def limited_reads(self) -> tuple[float, list[int]]:
+        """The time in seconds, and each limited device's reads until then."""
+        reply = self._rpc.bdev_get_iostat()
+        reads = [bdev["num_read_ops"] for bdev in reply["bdevs"] if LIMITED in bdev["name"]]
+        return reply["ticks"] / reply["tick_rate"], reads
+
+    def reads(self, disk: str) -> int:
+        return int(self._rpc.bdev_get_iostat(name=disk)["bdevs"][0]["num_read_ops"])
+
+    def controller_ids(self, export: Export) -> list[int]:
+        return [each["cntlid"] for each in self._rpc.nvmf_subsystem_get_controllers(nqn=export.nqn)]
+
+    def upgrade(self) -> None:
+        self._daemon.upgrade()
+        self._process = self._daemon.process
+        self._rpc = self._daemon.rpc
 
     def _create_bdev(self, disk: str) -> None:
         if disk in ("ram", "null"):
@@ -179,71 +210,17 @@ class RpcTarget(Target):
             params["readonly"] = True
         self._rpc.call(method, params)
 
-    def times(self) -> tuple[float, float]:
+    def times(self) -> Times:
         reply = self._rpc.framework_get_reactors()
         busy = sum(reactor["busy"] for reactor in reply["reactors"]) / reply["tick_rate"]
         return hardware.process_seconds(self._process.pid), busy
 
+    @property
+    def ram_mib(self) -> int:
+        return self.settings.disk_mib
+
+    def status_kib(self, name: str) -> int:
+        return hardware.kib_field(read(Path(f"/proc/{self._process.pid}/status")), name)
+
     def resident_kib(self) -> int:
-        status = read(Path(f"/proc/{self._process.pid}/status"))
-        return hardware.kib_field(status, "VmRSS") + hardware.kib_field(status, "HugetlbPages")
-
-
-class KernelTarget(Target):
-    """Linux's nvmet. Only what this object made in configfs is removed again."""
-
-    CONFIG = Path("/sys/kernel/config")
-
-    @classmethod
-    def require(cls, transport: str, disk: str) -> None:
-        if os.geteuid() != 0:
-            raise NotRunError("the kernel's target needs root")
-        if disk == "uring":
-            raise NotRunError("the kernel's target has no uring back end")
-        for module in [f"nvmet_{transport}", *["null_blk"] * (disk == "null")]:
-            try:
-                if not Path("/sys/module", module).exists():
-                    run(["modprobe", module])
-            except (BenchError, NotRunError):
-                raise NotRunError(f"the kernel has no module {module}") from None
-        if not (cls.CONFIG / "nvmet").exists():
-            raise NotRunError(f"configfs is not mounted on {cls.CONFIG}")
-
-    @staticmethod
-    def _make(folder: Path, undo: contextlib.ExitStack, **attributes: object) -> Path:
-        folder.mkdir()
-        undo.callback(folder.rmdir)
-        for name, value in attributes.items():
-            (folder / name).write_text(f"{value}\n")
-        return folder
-
-    def _backing(self, disk: str, undo: contextlib.ExitStack) -> Path:
-        mib = self.settings.disk_mib
-        if disk == "ram":
-            return make_file(self.temporary_folder(Path("/dev/shm")) / "ram.img", mib)
-        if disk != "null":
-            return self.file_for(disk)
-        name = f"keelway{os.getpid()}{self.spec.transport}"
-        folder = self._make(self.CONFIG / "nullb" / name, undo, size=mib, power=1)
-        # Older kernels number the device, and newer ones name it.
-        named = Path("/dev", name)
-        return named if named.exists() else Path(f"/dev/nullb{read(folder / 'index')}")
-
-    def add(self, disk: str, export: Export, undo: contextlib.ExitStack) -> None:
-        path = self._backing(disk, undo)
-        nvmet = self.CONFIG / "nvmet"
-        subsystem = self._make(nvmet / "subsystems" / export.nqn, undo, attr_allow_any_host=1)
-        buffered = int(disk == "ram")
-        self._make(
-            subsystem / "namespaces/1", undo, device_path=path, buffered_io=buffered, enable=1
-        )
-        address = {f"addr_{name}": value.lower() for name, value in export.fields.items()}
-        port = self._make(nvmet / "ports" / str(export.port), undo, **address)
-        link = port / "subsystems" / export.nqn
-        link.symlink_to(subsystem)
-        undo.callback(link.unlink)
-
-    def times(self) -> tuple[float, float]:
-        """It has no process of its own: this is the machine's time, less that of our children."""
-        seconds = hardware.machine_seconds() - hardware.children_seconds()
-        return seconds, seconds
+        return self.status_kib("VmRSS") + self.status_kib("HugetlbPages")

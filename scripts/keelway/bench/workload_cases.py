@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from .model import HOST_NAMES, KIB, MIB, TARGET_NAMES, Case, Load, Point, Side
-from .settings import Settings, read_steps
+from .context import Context, pairing
+from .model import KIB, MIB, Case, Load, Point, Side
+from .settings import read_steps
 
 # Pattern, size and percentage of the I/Os, from SNIA's 2020 comparison of transports.
 STREAMS = (
@@ -19,41 +20,7 @@ STREAMS = (
     ("randwrite", 28672, 2.86),
     ("write", 1536, 2.75),
 )
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a case is built for: the machine, and the choices of its [[case]] table."""
-
-    settings: Settings
-    host_cores: int
-    choices: dict[str, str]
-    against: dict[str, str] | None = None
-
-    @property
-    def transport(self) -> str:
-        return self.choices.get("transport", "tcp")
-
-    @property
-    def disk(self) -> str:
-        return self.choices.get("disk", "device" if self.settings.device else "ram")
-
-    def sides(self, host: str) -> tuple[Side, ...]:
-        first = {"host": host, "target": "keelway", "transport": "tcp"} | self.choices
-        chosen = [first] + ([first | self.against] if self.against else [])
-        return tuple(pairing(each["host"], each["target"], each["transport"]) for each in chosen)
-
-    def point(self, load: Load, host: str = "fio", x: float | None = None) -> Point:
-        return Point(load.label, load, self.sides(host), self.disk, x=x)
-
-    def spread(self, load: Load) -> Load:
-        """Gives each thread a core, as far as there are any."""
-        return replace(load, host_cores=max(1, min(load.connections, self.host_cores)))
-
-
-def pairing(host: str, target: str, transport: str) -> Side:
-    name = f"{HOST_NAMES[host]} to {TARGET_NAMES[target]}"
-    return Side(name + (" over RDMA" if transport == "rdma" else ""), host, target, transport)
+LOCAL = Side("Local", "local", None)
 
 
 def nine_streams(load: Load) -> Load:
@@ -87,7 +54,9 @@ def _target_scaling(context: Context) -> list[Case]:
             "Target cores",
             (
                 replace(
-                    context.point(context.spread(replace(load, connections=2 * n)), "perf", n),
+                    context.point(
+                        context.spread_evenly(replace(load, connections=2 * n)), "perf", n
+                    ),
                     target_cores=n,
                 )
                 for n in (1, 2, 4, 6, 8, 10)
@@ -137,7 +106,7 @@ def _pairings(context: Context) -> list[Case]:
 
 def _connections(context: Context) -> list[Case]:
     points = (
-        context.point(context.spread(Load(depth=32, connections=n)), "perf", n)
+        context.point(context.spread_evenly(Load(depth=32, connections=n)), "perf", n)
         for n in (1, 2, 4, 8, 16, 32)
     )
     text = "IOPS for each core's worth of processor time that the target really used."
@@ -153,14 +122,18 @@ def _sequential(context: Context) -> list[Case]:
     return [Case("sequential", "Large sequential I/O", text, points, metric="mib_per_s")]
 
 
-def _local_share(context: Context) -> list[Case]:
-    sides = (context.sides("fio")[0], Side("Local", "local", None))
-    disk = "device" if context.settings.device else "aio"
+def device_loads(context: Context) -> list[Load]:
     threads = min(32, max(1, context.host_cores))
     loads = [Load(pattern, depth=1) for pattern in ("randread", "randwrite")]
     for prefix, size in (("rand", 4 * KIB), ("rand", 64 * KIB), ("", MIB)):
         loads += [Load(prefix + action, size, 32, threads) for action in ("read", "write")]
-    points = tuple(Point(load.label, context.spread(load), sides, disk) for load in loads)
+    return [context.spread(load) for load in loads]
+
+
+def _local_share(context: Context) -> list[Case]:
+    sides = (context.sides("fio")[0], LOCAL)
+    loads = device_loads(context)
+    points = tuple(Point(load.label, load, sides, context.aio_disk) for load in loads)
     text = "The ratio is the share of local speed: aio behind the target, against fio's libaio."
     return [Case("local-share", "Share of the local device's speed", text, points)]
 

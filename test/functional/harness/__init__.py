@@ -3,6 +3,6 @@
 from .paths import BUILD, ROOT
 from .ports import free_port
 from .target import Export, RpcError, Target
-from .waiting import wait_until
+from .waiting import shortest, wait_until
 
-__all__ = ["BUILD", "ROOT", "Export", "RpcError", "Target", "free_port", "wait_until"]
+__all__ = ["BUILD", "ROOT", "Export", "RpcError", "Target", "free_port", "shortest", "wait_until"]

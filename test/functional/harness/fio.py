@@ -12,7 +12,6 @@ from . import sanitizers
 from .paths import BUILD
 
 ENGINE = BUILD / "fio_plugin/keelway_bdev.so"
-SUPPRESSIONS = Path(__file__).with_name("fio.supp")
 TIMEOUT_S = 90
 
 
@@ -63,7 +62,7 @@ def environment(preload_engine=False):
     extra = {
         "ASAN_OPTIONS": "detect_leaks=0",
         # fio prints from its signal handlers.
-        "TSAN_OPTIONS": f"report_signal_unsafe=0:suppressions='{SUPPRESSIONS}'",
+        "TSAN_OPTIONS": "report_signal_unsafe=0",
     }
     for name, options in extra.items():
         env[name] = f"{env.get(name, '')}:{options}"

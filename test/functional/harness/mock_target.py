@@ -24,7 +24,13 @@ from .target import DEFAULT_NQN, Export
 
 PAGE = 4096
 DO_NOT_RETRY = 0x4000
-FABRICS = {0x00: "set_property", 0x01: "connect", 0x04: "get_property"}
+FABRICS = {
+    0x00: "set_property",
+    0x01: "connect",
+    0x04: "get_property",
+    0x05: "auth_send",
+    0x06: "auth_receive",
+}
 ADMIN = {
     0x02: "get_log",
     0x06: "identify",
@@ -48,6 +54,7 @@ class Disk:
     identity: uuid.UUID | None = field(default_factory=uuid.uuid4)
     block_shift: int = 9
     metadata: int = 0
+    is_shared: bool = True
     blocks: int | None = None  # To claim, in place of the true number.
 
 
@@ -177,7 +184,7 @@ class Link:
     def connect(self, command):
         self.is_admin = command.dwords[0] >> 16 == 0
         self.target.hosts.add(command.data[512:768].rstrip(b"\0").decode())
-        self.succeed(command, result=1)
+        self.succeed(command, result=self.target.cntlid)
 
     def set_property(self, command):
         self._enabled = command.dwords[2] & 1
@@ -208,11 +215,12 @@ class Link:
     def identify_controller(self, command):
         page = bytearray(PAGE)
         page[4:72] = b"MOCK1".ljust(20) + b"Mock \xff\ntarget".ljust(40) + b"1".ljust(8)
-        page[77] = self.target.mdts
+        page[76:78] = self.target.cmic, self.target.mdts
         struct.pack_into("<I8xI", page, 80, 0x10300, 1 << 8)  # VER and OAES
         struct.pack_into("<I", page, 96, self.target.ctratt)
         struct.pack_into("<H", page, 320, self.target.kas)
-        struct.pack_into("<H", page, 520, self.target.oncs)
+        struct.pack_into("<B5xI164xI", page, 342, 1, 1, 1)  # ANATT, NANAGRPID and NN
+        struct.pack_into("<H3xB", page, 520, self.target.oncs, self.target.vwc)
         struct.pack_into("<I", page, 1792, (64 + self.target.capsule_data) // 16)
         self.answer(command, page)
 
@@ -225,6 +233,7 @@ class Link:
         if disk := self.target.disks.get(command.nsid):
             struct.pack_into("<Q", page, 0, disk.blocks or len(disk.data) >> disk.block_shift)
             struct.pack_into("<HB", page, 128, disk.metadata, disk.block_shift)
+            page[30] = disk.is_shared
         self.answer(command, page)
 
     def describe_namespace(self, command):
@@ -278,7 +287,10 @@ class MockTarget:
         self.max_h2c_data = 1 << 17
         self.capsule_data = 4096
         self.mdts = 5
+        self.cntlid = 1
+        self.cmic = 0
         self.oncs = 0
+        self.vwc = 0
         self.ctratt = 0
         self.kas = 1
         self.queues = 8

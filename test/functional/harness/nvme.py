@@ -2,7 +2,7 @@
 
 import struct
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from types import SimpleNamespace
 
@@ -29,14 +29,18 @@ class Status(IntEnum):
     INTERNAL_ERROR = 0x006
     ABORT_REQUESTED = 0x007
     ABORTED_QUEUE_DELETED = 0x008
+    FUSED_FAILED = 0x009
+    FUSED_MISSING = 0x00A
     INVALID_NAMESPACE = 0x00B
     COMMAND_SEQUENCE_ERROR = 0x00C
     SGL_LENGTH_INVALID = 0x00F
     SGL_TYPE_INVALID = 0x011
+    ATOMIC_UNIT_EXCEEDED = 0x014
     SGL_OFFSET_INVALID = 0x016
     WRITE_PROTECTED = 0x020
     TRANSIENT_TRANSPORT_ERROR = 0x022
     LBA_OUT_OF_RANGE = 0x080
+    CAPACITY_EXCEEDED = 0x081
     NAMESPACE_NOT_READY = 0x082
     INVALID_QUEUE_ID = 0x101
     AER_LIMIT_EXCEEDED = 0x105
@@ -46,7 +50,12 @@ class Status(IntEnum):
     CONNECT_INCOMPATIBLE_FORMAT = 0x180
     CONNECT_CONTROLLER_BUSY = 0x181
     CONNECT_INVALID_PARAMETERS = 0x182
+    SIZE_LIMIT_EXCEEDED = 0x183
     CONNECT_INVALID_HOST = 0x184
+    AUTHENTICATION_REQUIRED = 0x191
+    WRITE_FAULT = 0x280
+    READ_ERROR = 0x281
+    COMPARE_FAILURE = 0x285
 
 
 class Property(IntEnum):
@@ -200,6 +209,23 @@ def dataset_management(ranges, *, nsid=1, attributes=1 << 2, in_capsule=None):
     return Command(0x09, nsid, (len(ranges) - 1, attributes), data, in_capsule=in_capsule)
 
 
+def compare(lba, data, **options):
+    return replace(write(lba, data, **options), opcode=0x05)
+
+
+def compare_and_write(lba, expected, data, **options):
+    """The two commands of a fused pair."""
+    first, second = compare(lba, expected, **options), write(lba, data, **options)
+    return [replace(first, flags=0x41), replace(second, flags=0x42)]
+
+
+def copy(lba, sources, *, nsid=1, descriptor_format=0, fua=False, in_capsule=None):
+    """Takes (first block, block count) pairs."""
+    data = b"".join(struct.pack("<8xQH14x", first, blocks - 1) for first, blocks in sources)
+    dwords = (*_halves(lba), len(sources) - 1 | descriptor_format << 8 | fua << 30)
+    return Command(0x19, nsid, dwords, data, in_capsule=in_capsule)
+
+
 def _layout(**fields):
     """Makes a decoder from fields given as (offset, size), or (offset, size, converter)."""
 
@@ -232,12 +258,18 @@ controller_data = _layout(
     lpa=(261, 1),
     elpe=(262, 1),
     kas=(320, 2),
+    anatt=(342, 1),
+    anacap=(343, 1),
+    anagrpmax=(344, 4),
+    nanagrpid=(348, 4),
     sqes=(512, 1),
     cqes=(513, 1),
     maxcmd=(514, 2),
     nn=(516, 4),
     oncs=(520, 2),
     fuses=(522, 2),
+    acwu=(532, 2),
+    ocfs=(534, 2),
     vwc=(525, 1),
     sgls=(536, 4),
     mnan=(540, 4),
@@ -259,6 +291,11 @@ namespace_data = _layout(
     nmic=(30, 1),
     rescap=(31, 1),
     dlfeat=(33, 1),
+    nacwu=(38, 2),
+    mssrl=(74, 2),
+    mcl=(76, 4),
+    msrc=(80, 1),
+    anagrpid=(92, 4),
     nsattr=(99, 1),
     nguid=(104, 16, bytes),
     eui64=(120, 8, bytes),

@@ -1,11 +1,11 @@
 """NVMe/TCP framing on a socket: builds any PDU, right or wrong, and checks each one received."""
 
-import ctypes
-import select
-import socket
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
+
+from .stream import ClosedError as ClosedError
+from .stream import Stream, digest
 
 HEADER_DIGEST = 0x01
 DATA_DIGEST = 0x02
@@ -13,7 +13,6 @@ BOTH_DIGESTS = HEADER_DIGEST | DATA_DIGEST
 LAST = 0x04
 SUCCESS = 0x08
 
-TIMEOUT_S = 30
 COMMON_HEADER = struct.Struct("<BBBBI")
 TRANSFER = struct.Struct("<HHIII")  # Command, tag, offset, length, reserved.
 
@@ -39,10 +38,6 @@ class Fault(IntEnum):
     UNSUPPORTED = 0x06
 
 
-class ClosedError(ConnectionError):
-    """The controller closed or reset the connection."""
-
-
 class TerminatedError(ConnectionError):
     """The controller sent a termination request."""
 
@@ -51,18 +46,6 @@ class TerminatedError(ConnectionError):
         self.fault = fault
         self.information = information
         self.quoted = quoted
-
-
-_crc = ctypes.CDLL("libisal.so.2").crc32_iscsi
-_crc.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_uint32)
-_crc.restype = ctypes.c_uint32
-
-
-def digest(data):
-    return struct.pack("<I", _crc(bytes(data), len(data), 0xFFFFFFFF) ^ 0xFFFFFFFF)
-
-
-assert digest(bytes(32)) == bytes.fromhex("aa36918a"), "RFC 3720, B.4"
 
 
 def build(kind, fields, data=b"", digests=0, *, last=False, padding=0, **wrong):
@@ -96,38 +79,14 @@ class Pdu:
     data: bytes
 
 
-class Connection:
+class Connection(Stream):
     """One TCP connection. A PDU that breaks the specification fails an assertion."""
 
-    def __init__(self, address, port, *, receive_buffer=None):
-        self.socket = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    def __init__(self, address, port, **options):
+        super().__init__(address, port, **options)
         self.digests = 0
         self.hpda = self.cpda = 0
         self.max_h2c_data = 0
-        self._input = bytearray()
-        self._ended = False
-        try:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if receive_buffer:
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-            self.socket.settimeout(TIMEOUT_S)
-            self.socket.connect((address, int(port)))
-        except OSError:
-            self.socket.close()
-            raise
-        self.socket.setblocking(False)
-        self.local_port = self.socket.getsockname()[1]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
-    def close(self, reset=False):
-        if reset:
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.socket.close()
 
     def initialize(self, digests=0, hpda=0):
         self.send(ic_req(digests, hpda))
@@ -140,26 +99,13 @@ class Connection:
         assert not any(pdu.fields[8:]), "reserved bytes in ICResp"
         self.digests, self.hpda, self.cpda = digests, hpda, cpda
 
-    def send(self, data):
-        """Takes in what arrives while the socket is full, so that a pipeline cannot deadlock."""
-        rest = memoryview(data)
-        while rest:
-            try:
-                rest = rest[self.socket.send(rest) :]
-            except BlockingIOError:
-                self._wait(select.POLLIN | select.POLLOUT)
-            except ConnectionError as error:
-                raise ClosedError(str(error)) from None
-
     def receive(self):
         """The next PDU. Raises TerminatedError or ClosedError at the connection's end."""
         self._fill(COMMON_HEADER.size)
         kind, flags, hlen, pdo, plen = COMMON_HEADER.unpack_from(self._input)
         kind = Type(kind)
         start, end = self._check_common_header(kind, flags, hlen, pdo, plen)
-        self._fill(plen)
-        raw = bytes(self._input[:plen])
-        del self._input[:plen]
+        raw = self._take(plen)
 
         padding = raw[hlen:start]
         if flags & HEADER_DIGEST:
@@ -174,12 +120,6 @@ class Connection:
             assert not any(pdu.fields[6:]), "reserved bytes in C2HTermReq"
             raise TerminatedError(Fault(fault), information, pdu.data)
         return pdu
-
-    def wait_closed(self):
-        """Waits for the controller to close, and returns the bytes that were not parsed."""
-        while not self._ended:
-            self._wait(select.POLLIN)
-        return bytes(self._input)
 
     def _check_common_header(self, kind, flags, hlen, pdo, plen):
         """Returns where the data starts and ends."""
@@ -200,23 +140,3 @@ class Connection:
         assert (flags & ~(LAST | SUCCESS), hlen) == (self.digests, 24), seen
         assert size <= pdo < end and pdo % (4 * (self.hpda + 1)) == 0, seen
         return pdo, end
-
-    def _fill(self, size):
-        while len(self._input) < size:
-            if self._ended:
-                raise ClosedError(f"closed by the controller, {len(self._input)} bytes into a PDU")
-            self._wait(select.POLLIN)
-
-    def _wait(self, events):
-        poller = select.poll()
-        poller.register(self.socket, events)
-        if not poller.poll(TIMEOUT_S * 1000):
-            raise TimeoutError(f"the controller did nothing for {TIMEOUT_S} s")
-        try:
-            chunk = self.socket.recv(1 << 18)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            chunk = b""
-        self._input += chunk
-        self._ended = not chunk

@@ -22,6 +22,7 @@ class CommandError(Exception):
     def __init__(self, request):
         super().__init__(f"{request.command} failed with {request.status!r}")
         self.status = request.status
+        self.do_not_retry = request.do_not_retry
 
 
 @dataclass(eq=False)

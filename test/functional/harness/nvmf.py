@@ -7,7 +7,7 @@ import pytest
 from . import nvme
 from .nvme import Status
 from .nvme_pdu import ClosedError
-from .waiting import wait_until
+from .waiting import frozen, wait_until
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -62,6 +62,22 @@ def wait_for_controllers(target, export, count):
         return target.rpc("nvmf_subsystem_get_controllers", nqn=export.nqn)
 
     wait_until(lambda: len(listed()) == count, what=f"{count} controllers")
+
+
+def stopped(target):
+    return frozen(target.process)
+
+
+def post(controller):
+    """Returns an event request that the controller has seen."""
+    request = controller.admin.submit(nvme.async_event())
+    controller.admin.run(nvme.keep_alive())
+    return request
+
+
+def is_waiting(controller, request):
+    controller.admin.run(nvme.keep_alive())
+    return request.status is None
 
 
 def complaints(target):

@@ -9,8 +9,8 @@ PORTS = range(20000, 32768)
 _claims = []
 
 
-def free_port():
-    """Returns a port that is unused on every address, and this process's until the test ends."""
+def claim_port():
+    """Returns a port that is unused on every address, and a socket that keeps it ours."""
     for _ in PORTS:
         port = secrets.choice(PORTS)
         # An abstract socket name is a lock with the scope of a port, and it dies with its holder.
@@ -25,9 +25,15 @@ def free_port():
         except OSError:
             claim.close()
             continue
-        _claims.append(claim)
-        return port
+        return port, claim
     raise RuntimeError(f"no TCP port is free from {PORTS.start} to {PORTS.stop - 1}")
+
+
+def free_port():
+    """Returns a port that is this process's until the test ends."""
+    port, claim = claim_port()
+    _claims.append(claim)
+    return port
 
 
 def release_ports():

@@ -1,6 +1,7 @@
 """A real nvmf_tgt process, and its JSON-RPC socket."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from .waiting import wait_until
 DEFAULT_NQN = "nqn.2016-06.io.spdk:cnode1"
 RPC_TIMEOUT_S = 60
 STOP_TIMEOUT_S = 30
+UPGRADE_TIMEOUT_S = 60
 
 
 class RpcError(Exception):
@@ -50,7 +52,9 @@ class Export:
 class Target:
     """Get one from the `start_target` or `target` fixture, which also checks how it ends."""
 
-    def __init__(self, *args, cpumask="0x1", launcher=(), **popen_options):
+    def __init__(
+        self, *args, cpumask="0x1", launcher=(), program=BUILD / "app/nvmf_tgt", **popen_options
+    ):
         # Not under tmp_path, which can be longer than a socket's path may be.
         self._directory = Path(tempfile.mkdtemp(prefix="keelway-"))
         if "user" in popen_options:
@@ -60,14 +64,43 @@ class Target:
         self._waits_for_rpc = "--wait-for-rpc" in args
         self._end_was_seen = False
         cores = ["-m", cpumask] if cpumask else []
-        command = [BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *map(str, args)]
-        with self._log_path.open("ab") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen([*launcher, *command], **streams | popen_options)
+        self._command = [*launcher, program, "-r", self.socket_path, *cores, *map(str, args)]
+        self._popen_options = popen_options
+        self.process = self._launch()
         self.pid = self.process.pid
 
-    def wait_ready(self):
-        wait_until(self._answers, what="nvmf_tgt to answer on its socket")
+    def _launch(self, *more_args, **popen_options):
+        with self._log_path.open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            options = streams | self._popen_options | popen_options
+            return subprocess.Popen([*self._command, *map(str, more_args)], **options)
+
+    def start_successor(self, *more_args, **popen_options):
+        """Runs the same command with --takeover. It shares the log, and is the caller's to end."""
+        return self._launch("--takeover", *more_args, **popen_options)
+
+    def upgrade(self, *more_args, **popen_options):
+        """Has a new process take over. From then on this object stands for that one."""
+        successor = self.start_successor(*more_args, **popen_options)
+        old = self.process
+        try:
+            wait_until(
+                lambda: old.poll() is not None or successor.poll() is not None,
+                UPGRADE_TIMEOUT_S,
+                what="the old process to exit",
+            )
+            assert successor.poll() is None, f"the takeover failed:\n{self.log()}"
+        except BaseException:
+            successor.kill()
+            successor.wait()
+            raise
+        self.process = successor
+        self.pid = successor.pid
+        assert old.poll() == 0, f"the old process exited with {old.poll()}:\n{self.log()}"
+        self.wait_ready()
+
+    def wait_ready(self, timeout=30):
+        wait_until(self._answers, timeout, what="nvmf_tgt to answer on its socket")
 
     def _answers(self):
         if self.process.poll() is not None:
@@ -97,6 +130,34 @@ class Target:
             connection.sendall(request)
             with connection.makefile("rb") as stream:
                 return stream.readline()
+
+    def statistics(self, method="bdev_get_iostat", /, **params):
+        """As rpc(), but all I/O that a host has seen end is counted, lent reads too."""
+        # A lent read is counted after it is sent. This call waits for each reactor.
+        self.rpc("nvmf_get_stats")
+        return self.rpc(method, **params)
+
+    def descriptors(self):
+        """The numbers of those it keeps open. No other thread may be making calls."""
+
+        def listing():
+            # It closes an RPC connection some time after we do. Then the listener is left.
+            wait_until(
+                lambda: self._read_proc("net/unix").count(self.socket_path.encode()) == 1,
+                what="the RPC connections to close",
+            )
+            return set(self._list_proc("fd"))
+
+        first = listing()
+        # This waits for control code, which opens some for a moment to look for RDMA devices.
+        self.rpc("spdk_get_version")
+        return first & listing()
+
+    def _read_proc(self, name):
+        return Path(f"/proc/{self.pid}/{name}").read_bytes()
+
+    def _list_proc(self, name):
+        return os.listdir(f"/proc/{self.pid}/{name}")
 
     def export(
         self, *bdev_names, nqn=DEFAULT_NQN, address="127.0.0.1", port=None, **transport_options
@@ -143,6 +204,8 @@ class Target:
             log = self.log()
             if sanitizers.has_report(log):
                 raise AssertionError(f"nvmf_tgt has a sanitizer report:\n{log}")
+            if "is marked read-only" in log:
+                raise AssertionError(f"a method's is_read_only is wrong:\n{log}")
             if status != 0:
                 raise AssertionError(f"nvmf_tgt exited with {status}:\n{log}")
         finally:

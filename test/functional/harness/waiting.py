@@ -1,5 +1,8 @@
 """Waiting on a condition instead of on the clock."""
 
+import contextlib
+import os
+import signal
 import time
 
 
@@ -13,3 +16,19 @@ def wait_until(condition, timeout=30, what="the condition"):
         time.sleep(pause)
         pause = min(2 * pause, 0.05)
     return value
+
+
+@contextlib.contextmanager
+def frozen(process):
+    """Stops a child process, and enters the block once it has stopped."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        os.waitpid(process.pid, os.WUNTRACED)
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def shortest(seconds):
+    """How soon a timer of this length may fire by our clock: DPDK only estimates the TSC's rate."""
+    return seconds * 0.99

@@ -155,7 +155,7 @@ static struct kw_pci_device *open_device(const char *address, struct kw_error *e
 		.recall_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
 		.memory = &iommu,
 	};
-	require(kw_pci_guard_registers(device.registers, BAR_SIZE, err) == 0 &&
+	require(kw_guard_add(device.registers, BAR_SIZE, KW_PCI_ABSENT_BYTE, NULL, err) == 0 &&
 			kw_dma_subscribe(&iommu, err) == 0,
 		"%s", err->message);
 	pthread_mutex_lock(&lock);
@@ -179,7 +179,7 @@ static void close_device(struct kw_pci_device *unused)
 {
 	allow_dma(&device, false);
 	kw_dma_unsubscribe(&iommu);
-	kw_pci_unguard_registers(device.registers);
+	kw_guard_remove(device.registers);
 	munmap((void *)device.registers, BAR_SIZE);
 	close(device.recall_fd);
 	pthread_mutex_lock(&lock);

@@ -70,6 +70,7 @@ void run_io(struct command *command)
 		break;
 	case nvme_cmd_write_zeroes:
 		zero(cmd->rw.lba, cmd->rw.last_block + 1);
+		drive.seen.forced_writes += (cmd->rw.control & NVME_IO_FUA) != 0;
 		break;
 	case nvme_cmd_dsm:
 		deallocate(command);

@@ -47,13 +47,17 @@ class Channel:
     """Threads may share it."""
 
     def __init__(self, connection):
-        self.boot = Call("the boot")
         self._connection = connection
-        self._calls = {0: self.boot}
+        self._calls = {}
+        self.boot = self.expect_boot()
         self._ids = itertools.count(1)
         self._sending = threading.Lock()
         self._ended = False
         threading.Thread(target=self._receive, daemon=True).start()
+
+    def expect_boot(self):
+        self._calls[0] = Call("the boot")
+        return self._calls[0]
 
     def request(self, operation, *arguments, on_output=None):
         call = Call(f"{operation} {arguments[0]}", on_output)

@@ -101,9 +101,7 @@ class Drives:
         wait_until(is_gone, TIMEOUT_S, "the drive to be unplugged")
 
     def plug(self, index):
-        line = f"device_add {self._guest.machine.drive_device(index)}"
-        complaint = self._guest.qmp("human-monitor-command", **{"command-line": line})
-        assert not complaint, complaint
+        self._guest.monitor(f"device_add {self._guest.machine.drive_device(index)}")
         wait_until(lambda: self._is_bound(index, "nvme"), TIMEOUT_S, "the kernel to find the drive")
         self.give_to_kernel(index).disk()
 

@@ -21,6 +21,9 @@ from .image import LabError
 from .machine import Machine
 
 TIMEOUT_S = 120
+BOOT_TRIES = 3
+# An emulated processor can run a breakpoint that the other, patching the kernel, has removed.
+STALE_BREAKPOINT = "Oops: int3"
 KERNEL_ARGUMENTS = (
     # The serial port gets every message with its level, and keeps them if the guest dies.
     "console=ttyS0 console_msg_format=syslog loglevel=7 printk.devkmsg=on panic=-1 oops=panic",
@@ -91,7 +94,7 @@ class Guest:
         with contextlib.ExitStack() as undo:
             self.shared = Path(tempfile.mkdtemp(prefix="keelway-vm-")).resolve()
             undo.callback(shutil.rmtree, self.shared)
-            self._boot(undo, terminal)
+            self._boot_until_up(undo, terminal)
             self.close = undo.pop_all().close
 
     def __enter__(self):
@@ -100,12 +103,23 @@ class Guest:
     def __exit__(self, *_):
         self.close()
 
+    def _boot_until_up(self, undo, terminal):
+        for tries_left in reversed(range(BOOT_TRIES)):
+            try:
+                with contextlib.ExitStack() as attempt:
+                    self._boot(attempt, terminal)
+                    undo.push(attempt.pop_all())
+                    return
+            except LabError:
+                if not tries_left or STALE_BREAKPOINT not in self.kernel_log():
+                    raise
+
     def _boot(self, undo, terminal):
         for index, drive in enumerate(self.machine.drives):
             for nsid in drive.nsids:
                 with self.drive_image(index, nsid).open("wb") as file:
                     file.truncate(drive.mib << 20)
-        (self.shared / "kernel.log").touch()
+        (self.shared / "kernel.log").write_text("")
         agent, far_agent = map(undo.enter_context, socket.socketpair())
         monitor, far_monitor = map(undo.enter_context, socket.socketpair())
         with far_agent, far_monitor, (self.shared / "qemu.log").open("wb") as log:
@@ -207,6 +221,24 @@ class Guest:
         if "error" in reply:
             raise LabError(f"{command}: {reply['error']['desc']}")
         return reply["return"]
+
+    def monitor(self, line):
+        """Runs a command of QEMU's human monitor, which must have nothing to say."""
+        complaint = self.qmp("human-monitor-command", **{"command-line": line})
+        assert not complaint, complaint
+
+    def reboot(self):
+        """As by its reset button. No process may be printing."""
+        boot = self._channel.expect_boot()
+        self.processes.clear()
+        self.qmp("set-action", reboot="reset")
+        self.qmp("system_reset")
+        boot.result(TIMEOUT_S)
+        self.qmp("set-action", reboot="shutdown")
+
+    def kill(self):
+        self._qemu.kill()
+        self._qemu.wait()
 
     def kernel_log(self):
         """What has reached the serial port. Each line starts with its level, as in <4>."""

@@ -30,6 +30,11 @@ class Controller:
         entries = self._guest.listdir(f"/sys/class/nvme/{self.name}")
         return filter(None, (re.fullmatch(r"(nvme\d+)(?:c\d+)?(n\d+)", each) for each in entries))
 
+    def path_attribute(self, name):
+        """Of its path to its only namespace."""
+        (path,) = self._paths()
+        return self.attribute(f"{path[0]}/{name}")
+
     def forbid_merges(self):
         """Keeps the kernel from joining neighbouring I/Os into one command."""
         for path in self._paths():

@@ -30,6 +30,8 @@ class Machine:
     # Drive N is the device "nvmeN", with serial number "driveN", behind the root port "portN".
     # A number stands for that many of Drive().
     nvme_drives: int | tuple[Drive, ...] = 0
+    # Empty root ports, which come after those of the drives.
+    spare_ports: int = 0
     # vhost-user needs it.
     shared_memory: bool = False
     qemu_arguments: tuple[str, ...] = ()
@@ -64,6 +66,8 @@ class Machine:
             arguments += ["-object", backend, "-machine", "memory-backend=ram"]
         if self.iommu:
             arguments += ["-device", "intel-iommu,intremap=on,aw-bits=48"]
+        for index in range(len(self.drives) + self.spare_ports):
+            arguments += self._port(index)
         for index in range(len(self.drives)):
             arguments += self._drive(index)
         return [*arguments, *self.qemu_arguments]
@@ -75,12 +79,15 @@ class Machine:
         identity = f"nvme,id=nvme{index},bus=port{index},serial=drive{index}"
         return ",".join(filter(None, (identity, medium, drive.options)))
 
-    def _drive(self, index):
-        drive = self.drives[index]
+    def _port(self, index):
         slot = f"addr={0x10 + index // 8:x}.{index % 8},multifunction=on"
         # There is not enough I/O port space for a window on each of many ports.
         port = f"pcie-root-port,id=port{index},chassis={index + 1},io-reserve=0,{slot}"
-        arguments = ["-device", port, "-device", self.drive_device(index)]
+        return ["-device", port]
+
+    def _drive(self, index):
+        drive = self.drives[index]
+        arguments = ["-device", self.drive_device(index)]
         for nsid in drive.nsids:
             arguments += ["-blockdev", json.dumps(self._medium(index, nsid))]
         for nsid, options in enumerate(drive.namespaces, 1):

@@ -1,5 +1,6 @@
 """Drives rdma_probe, a bare RDMA host, in a guest."""
 
+import signal
 import struct
 
 from harness import BUILD, nvme, wait_until
@@ -56,6 +57,12 @@ class Probe:
     @property
     def memory(self):
         return self._bytes("memory")
+
+    def finish(self):
+        """Goes on after a pause, and reads the results at the end."""
+        self.process.send_signal(signal.SIGUSR1)
+        self.process.check()
+        self.lines = self.process.output.splitlines()
 
     def kill(self):
         self.process.kill()

@@ -19,12 +19,24 @@ class GuestTarget(Target):
         self._waits_for_rpc = "--wait-for-rpc" in args
         self._end_was_seen = False
         cores = ["-m", cpumask] if cpumask else []
-        command = [*launcher, BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *args]
-        self.process = guest.start(command, env=env)
+        self._command = [*launcher, BUILD / "app/nvmf_tgt", "-r", self.socket_path, *cores, *args]
+        self._env = env
+        self._processes = []
+        self.process = self._launch()
         self.pid = self.process.pid
+
+    def _launch(self, *more_args):
+        self._processes.append(self.guest.start([*self._command, *more_args], env=self._env))
+        return self._processes[-1]
 
     def _exchange(self, request):
         return self.guest.exchange(self.socket_path, request)
+
+    def _read_proc(self, name):
+        return self.guest.read_bytes(f"/proc/{self.pid}/{name}")
+
+    def _list_proc(self, name):
+        return self.guest.listdir(f"/proc/{self.pid}/{name}")
 
     def export(
         self, *bdev_names, trtype="TCP", nqn=DEFAULT_NQN, address=None, port=4420, **options
@@ -37,7 +49,7 @@ class GuestTarget(Target):
         return self._serve(export, bdev_names)
 
     def log(self):
-        return self.process.output
+        return "".join(process.output for process in self._processes)
 
     def close(self):
         """Fails unless the target ends cleanly. A crash that the test missed is caught here."""
