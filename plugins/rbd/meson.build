@@ -1,6 +1,7 @@
+# No check for the headers: meson would remember a missing one after its package is installed.
 ceph_libraries = [
-  cc.find_library('rados', has_headers: 'rados/librados.h', required: get_option('rbd')),
-  cc.find_library('rbd', has_headers: 'rbd/librbd.h', required: get_option('rbd')),
+  cc.find_library('rados', required: get_option('rbd')),
+  cc.find_library('rbd', required: get_option('rbd')),
 ]
 
 if ceph_libraries[0].found() and ceph_libraries[1].found()
