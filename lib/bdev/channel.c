@@ -37,7 +37,7 @@ static void free_channel(struct kw_channel *channel)
 	free(channel);
 }
 
-static struct kw_channel *allocate_channel(struct kw_bdev *bdev, struct kw_error *err)
+static struct kw_channel *allocate_channel(struct kw_bdev *bdev)
 {
 	struct kw_channel *channel = kw_lines_alloc(sizeof(*channel));
 
@@ -52,7 +52,7 @@ static struct kw_channel *allocate_channel(struct kw_bdev *bdev, struct kw_error
 	bool has_limits = kw_cutter_is_needed(&bdev->limits);
 
 	if (has_limits)
-		channel->cutter = kw_cutter_create(bdev, err);
+		channel->cutter = kw_cutter_create(bdev);
 	if (kw_metrics_are_enabled())
 		channel->meter = kw_lines_alloc(sizeof(*channel->meter));
 	if (channel->emulator && (channel->cutter || !has_limits) &&
@@ -104,7 +104,7 @@ struct kw_bdev_channel *kw_bdev_channel_open(struct kw_bdev_handle *handle, stru
 
 	/* This stands unless a more exact cause is found. */
 	kw_error_set(err, -ENOMEM, "no memory for a channel to bdev '%s'", bdev->info.name);
-	struct kw_channel *channel = allocate_channel(bdev, err);
+	struct kw_channel *channel = allocate_channel(bdev);
 
 	if (!channel)
 		return NULL;

@@ -263,7 +263,7 @@ void kw_emulation_step_done(struct kw_io *io, kw_status status);
 /* pieces.c */
 
 bool kw_cutter_is_needed(const struct kw_bdev_limits *limits);
-struct kw_cutter *kw_cutter_create(const struct kw_bdev *bdev, struct kw_error *err);
+struct kw_cutter *kw_cutter_create(const struct kw_bdev *bdev);
 void kw_cutter_destroy(struct kw_cutter *cutter);
 /* Like a back end's `submit`, for I/O that need not be within the limits. */
 kw_status kw_cutter_submit(struct kw_cutter *cutter, struct kw_io *io);

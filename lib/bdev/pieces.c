@@ -61,13 +61,14 @@ static struct progress *progress_of(struct kw_io *io)
 
 /* The supply of pieces */
 
-static struct piece_pool *create_pool(struct kw_error *err)
+static struct piece_pool *create_pool(void)
 {
 	struct piece_pool *pool = kw_lines_alloc(sizeof(*pool));
 
 	if (!pool)
 		return NULL;
-	pool->bounce = kw_dma_alloc(POOL_BOUNCE_SIZE, KW_ANY_NODE, err);
+	/* Not registered for DMA: that waits for devices, and this runs on a reactor. */
+	pool->bounce = kw_sparse_alloc(POOL_BOUNCE_SIZE);
 	if (!pool->bounce) {
 		free(pool);
 		return NULL;
@@ -87,14 +88,14 @@ bool kw_cutter_is_needed(const struct kw_bdev_limits *limits)
 	       limits->no_write_zeroes || limits->no_fua;
 }
 
-struct kw_cutter *kw_cutter_create(const struct kw_bdev *bdev, struct kw_error *err)
+struct kw_cutter *kw_cutter_create(const struct kw_bdev *bdev)
 {
 	struct kw_cutter *cutter = kw_lines_alloc(sizeof(*cutter));
 	void *bounce = aligned_alloc(KW_MAX(bdev->limits.buffer_alignment, KW_CACHE_LINE),
 				     bdev->info.block_size);
 
 	if (cutter && bounce && !reactor_pool)
-		reactor_pool = create_pool(err);
+		reactor_pool = create_pool();
 	if (!cutter || !bounce || !reactor_pool) {
 		free(cutter);
 		free(bounce);
@@ -113,7 +114,7 @@ void kw_cutter_destroy(struct kw_cutter *cutter)
 	struct piece_pool *pool = cutter->pool;
 
 	if (--pool->users == 0) {
-		kw_dma_free(pool->bounce, POOL_BOUNCE_SIZE);
+		kw_sparse_free(pool->bounce, POOL_BOUNCE_SIZE);
 		free(pool);
 		reactor_pool = NULL;
 	}

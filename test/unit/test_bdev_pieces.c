@@ -1,5 +1,6 @@
 /* The block layer over a back end that checks its own limits, and completes I/O in any order. */
 #include "bdev_user.h"
+#include "env/dma.h"
 
 #include <errno.h>
 
@@ -256,6 +257,41 @@ static void io_within_the_limits_reaches_the_back_end_itself(void **state)
 	delete_disk(&user);
 }
 
+static unsigned int device_calls;
+
+static int map_for_device(struct kw_dma_subscriber *device, void *start, size_t size,
+			  uintptr_t *mapping, struct kw_error *err)
+{
+	device_calls++;
+	*mapping = (uintptr_t)start;
+	return 0;
+}
+
+static void unmap_for_device(struct kw_dma_subscriber *device, void *start, size_t size,
+			     uintptr_t mapping)
+{
+	device_calls++;
+}
+
+/* Its reactor would stand still for as long as a device takes to pin any memory, a guest's too. */
+static void a_channel_opens_and_closes_without_a_device_mapping_memory(void **state)
+{
+	struct kw_dma_subscriber device = {.map = map_for_device, .unmap = unmap_for_device};
+	struct kw_error err;
+
+	assert_int_equal(kw_dma_subscribe(&device, &err), 0);
+	device_calls = 0;
+
+	struct user user = create_disk(512, 64, (struct kw_bdev_limits){.buffer_alignment = 512});
+
+	delete_disk(&user);
+
+	unsigned int calls = device_calls;
+
+	kw_dma_unsubscribe(&device);
+	assert_int_equal(calls, 0);
+}
+
 static void a_failed_piece_fails_the_io_once_the_others_are_back(void **state)
 {
 	const uint32_t blocks = 50;
@@ -436,6 +472,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		embedded_test(any_io_fits_any_limits_and_moves_the_right_bytes),
 		embedded_test(io_within_the_limits_reaches_the_back_end_itself),
+		embedded_test(a_channel_opens_and_closes_without_a_device_mapping_memory),
 		embedded_test(a_failed_piece_fails_the_io_once_the_others_are_back),
 		embedded_test(closing_cancels_what_is_parked_and_waits_for_the_rest),
 		embedded_test(no_piece_starts_once_the_lease_has_ended),
