@@ -153,6 +153,24 @@ def test_rescan_follows_an_unused_file(target, engine, file):
     check_refusal(target, rescan, {"name": "Disk"}, -errno.EINVAL, "now has 0 bytes")
 
 
+def test_a_file_that_grew_by_part_of_a_block_comes_back(start_target, target, engine, file):
+    create(target, engine, file, block_size=4096)
+    os.truncate(file, MIB + 10**6)
+    target.rpc(f"bdev_{engine}_rescan", name="Disk")
+    before = describe(target, "Disk")
+    calls = target.rpc("framework_get_config", name="bdev")
+    (call,) = (call for call in calls if call["method"] == f"bdev_{engine}_create")
+    assert target.stop() == 0
+
+    successor = start_target()
+
+    assert describe(successor, successor.rpc(call["method"], **call["params"])) == before
+    assert file.stat().st_size == MIB + 10**6
+    successor.rpc(f"bdev_{engine}_delete", name="Disk")
+    os.truncate(file, 4095)
+    check_refusal(successor, call["method"], call["params"], -errno.EINVAL, "has 4095 bytes")
+
+
 @pytest.mark.sanitize
 def test_a_file_in_use_may_grow_but_not_shrink(engine, file, tmp_path):
     config = write_config(tmp_path / "bdev.json", creation(engine, file))
