@@ -16,7 +16,7 @@ packages=(
 )
 bench_packages=(python3-matplotlib)
 test_packages=(
-	libcmocka-dev python3-venv groff-base
+	libcmocka-dev python3-venv groff-base strace
 	busybox-static e2fsprogs ibverbs-providers iproute2 kmod nvme-cli qemu-system-x86 xz-utils
 	libiscsi-bin open-iscsi sg3-utils
 	debhelper systemd

@@ -83,20 +83,28 @@ static int lock(const struct kw_store *store, struct kw_error *err)
 	return kw_handover_keep(fd, LOCK_NAME, store->path) == 0 ? 0 : kw_config_no_memory(err);
 }
 
-int kw_store_open(struct kw_store *store, const char *path, struct kw_error *err)
+/* Again for each replacement: another may have been made or mounted in its place. */
+static int open_directory(struct kw_store *store, struct kw_error *err)
 {
 	char directory[PATH_MAX];
 
-	*store = (struct kw_store){.journal_fd = -1};
+	memcpy(directory, store->path, sizeof(directory));
+	strrchr(directory, '/')[1] = '\0';
+	if (store->directory_fd >= 0)
+		close(store->directory_fd);
+	store->directory_fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	return store->directory_fd < 0 ? fail_on(directory, "open", err) : 0;
+}
+
+int kw_store_open(struct kw_store *store, const char *path, struct kw_error *err)
+{
+	*store = (struct kw_store){.directory_fd = -1, .journal_fd = -1};
 	if (resolve(store, path, err) != 0)
 		return -1;
 	snprintf(store->journal_path, KW_STORE_PATH_SIZE, "%s.journal", store->path);
 	snprintf(store->new_path, KW_STORE_PATH_SIZE, "%s.next", store->path);
 	snprintf(store->new_journal_path, KW_STORE_PATH_SIZE, "%s.journal.next", store->path);
-	memcpy(directory, store->path, sizeof(directory));
-	strrchr(directory, '/')[1] = '\0';
-	store->directory_fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	return store->directory_fd < 0 ? fail_on(directory, "open", err) : lock(store, err);
+	return open_directory(store, err) == 0 ? lock(store, err) : -1;
 }
 
 bool kw_store_exists(const struct kw_store *store)
@@ -203,7 +211,7 @@ static int put_file_in_place(struct kw_store *store, const char *text, const cha
 
 int kw_store_replace(struct kw_store *store, const char *text, size_t room, struct kw_error *err)
 {
-	if (finish_replacing(store, err) != 0)
+	if (open_directory(store, err) != 0 || finish_replacing(store, err) != 0)
 		return -1;
 
 	size_t length = strlen(text);

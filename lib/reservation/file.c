@@ -107,6 +107,21 @@ static int hold_lock(struct kw_reservation_file *file, struct kw_error *err)
 	return 0;
 }
 
+/*
+ * A process may have died between its rename and its sync. The host then repeats a command that
+ * changes nothing, and is answered without a save. A failure is no reason to withhold the disk.
+ */
+static void finish_interrupted_save(const struct kw_reservation_file *file)
+{
+	int directory = open(file->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+	if (directory < 0 || fsync(directory) < 0)
+		kw_log(KW_LOG_WARNING, "Cannot synchronize %s: %s", file->directory,
+		       kw_strerror(errno));
+	if (directory >= 0)
+		close(directory);
+}
+
 static int load(const struct kw_reservation_file *file, struct kw_saved_reservation *saved,
 		struct kw_error *err)
 {
@@ -122,6 +137,8 @@ static int load(const struct kw_reservation_file *file, struct kw_saved_reservat
 
 	free(text);
 	fclose(stream);
+	if (result == 0)
+		finish_interrupted_save(file);
 	return result;
 }
 
