@@ -34,14 +34,69 @@ static bool needs_doomed(const struct kw_kept *kept)
 	return false;
 }
 
-/* With those that need them. Returns the list of them all, or NULL for want of memory. */
-static json_t *discard_doomed(struct kw_error *err)
+/* [[needs, makes]] of the stacked bdevs that are not kept, and so outlast their base. */
+static json_t *list_stacks(void)
 {
+	json_t *stacks = json_array();
+
+	for (const struct kw_record *record = NULL; (record = kw_record_next(record));) {
+		if (record->section != KW_RECORD_BDEV || record->is_only_wanted)
+			continue;
+
+		const struct kw_call_rule *rule = kw_call_rule_of(record->method);
+		char *needs = NULL;
+		char *makes = NULL;
+
+		if (kw_call_thing(rule->needs[0], record->params, &needs) == 0 && needs &&
+		    kw_call_thing(rule->makes[0], record->params, &makes) == 0 && makes)
+			json_array_append_new(stacks, json_pack("[ss]", needs, makes));
+		free(needs);
+		free(makes);
+	}
+	return stacks;
+}
+
+/* Otherwise a namespace would return, with its identity, on the next base of that name. */
+static void doom_above(const char *base, json_t *stacks)
+{
+	json_t *gone = json_pack("[s*]", base);
+	struct kw_kept *kept;
+
+	for (size_t next = 0; next < json_array_size(gone); next++) {
+		const char *source = json_string_value(json_array_get(gone, next));
+
+		TAILQ_FOREACH(kept, &kw_kept_calls, link)
+			kept->is_doomed = kept->is_doomed || kw_kept_needs(kept, source);
+		for (size_t i = json_array_size(stacks); i-- > 0;) {
+			json_t *stack = json_array_get(stacks, i);
+
+			if (!kw_thing_comes_from(json_string_value(json_array_get(stack, 0)),
+						 source))
+				continue;
+			json_array_append(gone, json_array_get(stack, 1));
+			json_array_remove(stacks, i);
+		}
+	}
+	json_decref(gone);
+}
+
+/*
+ * With those that need them, or need `removed`, which may be NULL. Returns the list of them all, or
+ * NULL for want of memory.
+ */
+static json_t *discard_doomed(const char *removed, struct kw_error *err)
+{
+	json_t *stacks = list_stacks();
 	struct kw_kept *kept;
 	struct kw_kept *next;
 
-	TAILQ_FOREACH(kept, &kw_kept_calls, link)
+	doom_above(removed, stacks);
+	TAILQ_FOREACH(kept, &kw_kept_calls, link) {
 		kept->is_doomed = kept->is_doomed || needs_doomed(kept);
+		if (kept->is_doomed && kept->record->section == KW_RECORD_BDEV)
+			doom_above(kept->makes[0], stacks);
+	}
+	json_decref(stacks);
 
 	json_t *list = kw_kept_describe_all(true, err);
 
@@ -66,7 +121,7 @@ json_t *kw_kept_calls_forget(uint64_t id, struct kw_error *err)
 	if (kept->is_being_made)
 		return refuse_to_forget(kept, err);
 	kept->is_doomed = true;
-	return discard_doomed(err);
+	return discard_doomed(NULL, err);
 }
 
 /* Clients' calls */
@@ -89,7 +144,7 @@ void kw_kept_calls_follow_removal(void)
 	removed_thing = NULL;
 	TAILQ_FOREACH(kept, &kw_kept_calls, link)
 		kept->is_doomed = makes_exactly(kept, thing) || kw_kept_needs(kept, thing);
-	json_decref(discard_doomed(&unused));
+	json_decref(discard_doomed(thing, &unused));
 }
 
 /* A bdev is deleted only by a method of its own kind, such as bdev_aio_. */

@@ -155,6 +155,24 @@ def test_a_similar_name_is_another_disk(state, tmp_path, name, longer):
     assert state.kept() == ["bdev_aio_create", ADD_NS]
 
 
+@pytest.mark.parametrize("missing", ["disk", "ptpl"])
+def test_a_deleted_disk_takes_the_kept_calls_above_its_stack(state, tmp_path, missing):
+    """The stack stays, and would give the namespace's identity to the next disk of that name."""
+    (tmp_path / "disk").write_bytes(bytes(8192))
+    (tmp_path / "ptpl").mkdir()
+    state.start().export(nqn=NQN)
+    state.rpc("bdev_error_create", base_name="Diskp0")
+    state.rpc("bdev_split_create", base_bdev="Disk", split_count=2)
+    state.rpc("bdev_aio_create", name="Disk", filename=tmp_path / "disk", block_size=512)
+    namespace = {"bdev_name": "EE_Diskp0", "ptpl_file": tmp_path / "ptpl/file"}
+    state.rpc(ADD_NS, nqn=NQN, namespace=namespace)
+    (tmp_path / missing).rename(tmp_path / "away")
+    state.crash()
+    assert ADD_NS in state.kept()
+    state.rpc("bdev_aio_delete", name="Disk")
+    assert state.kept() == []
+
+
 def test_a_call_that_is_being_made_is_not_forgotten(state, closing):
     port = free_port()
     address = Export(NQN, "127.0.0.1", port).listen_address
