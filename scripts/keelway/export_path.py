@@ -15,6 +15,8 @@ from .system import RefusalError, System, identity
 
 # Names from the device's own identifiers, which outlast those from its model or its place.
 BEST_IDS = ("wwn-", "nvme-eui.", "dm-uuid-", "md-uuid-")
+# This one comes from the contents, which a host may erase, or copy to another disk.
+CONTENT_ID = "lvm-pv-uuid-"
 
 
 def is_device(path: str) -> bool:
@@ -39,6 +41,7 @@ def lasting(system: System, path: str) -> str:
     if not is_device(path):
         return os.path.realpath(path)
     links = [each for each in system.dev.glob("disk/by-id/*") if is_same(each, path)]
+    links = [link for link in links if not link.name.startswith(CONTENT_ID)]
     links.sort(key=lambda link: (not link.name.startswith(BEST_IDS), link.name))
     folder, name = os.path.split(path)
     return str(links[0]) if links else os.path.join(os.path.realpath(folder), name)

@@ -19,7 +19,7 @@ from harness.nvme_tcp import HOST_NQN, CommandError
 from harness.nvmf import MIB, OTHER_HOST, OTHER_NQN, add_namespace, add_ram_disk, check_io
 from harness.ports import free_port
 from harness.tool import keelway, keelway_json
-from keelway import client, tool
+from keelway import client, export_path, tool
 from keelway.daemon import Daemon
 from keelway.system import System
 
@@ -356,3 +356,15 @@ def test_without_io_uring(start_target, image, attach):
     assert keelway_json(target, "ls")["disks"][0]["type"] == "aio"
     keelway(target, "unexport", image, "--force")
     assert not configuration(target)
+
+
+def test_a_device_is_not_named_after_what_a_host_wrote_on_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(export_path, "is_device", lambda _: True)
+    system = System(tmp_path.resolve())
+    device, links = system.dev / "vdb", system.dev / "disk/by-id"
+    links.mkdir(parents=True)
+    device.touch()
+    (links / "lvm-pv-uuid-Xq3f0c").symlink_to(device)
+    assert export_path.lasting(system, str(device)) == str(device)
+    (links / "virtio-serial1").symlink_to(device)
+    assert export_path.lasting(system, str(device)) == str(links / "virtio-serial1")
