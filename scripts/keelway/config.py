@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from itertools import takewhile
 
 from . import config_file, methods
@@ -13,6 +14,7 @@ COMMANDS = {
     "save_subsystem_config": "Print the configuration of one subsystem, such as bdev or nvmf",
     "load_subsystem_config": "Apply the saved configuration of one subsystem",
 }
+SAVE_ATTEMPTS = 20
 
 
 def make_parser(command: str) -> argparse.ArgumentParser:
@@ -38,7 +40,7 @@ def run(client: Client, command: str, args: argparse.Namespace) -> None:
         return
     if command == "save_config":
         names = _subsystem_names(client, args.subsystems)
-        saved = {"subsystems": [_save(client, name, args.with_batches) for name in names]}
+        saved = {"subsystems": _save_together(client, names, args.with_batches)}
     else:
         saved = _save(client, args.name, args.with_batches)
     print(json.dumps(saved, indent=args.indent if args.indent >= 0 else None))
@@ -47,6 +49,17 @@ def run(client: Client, command: str, args: argparse.Namespace) -> None:
 def _save(client: Client, name: str, with_batches: bool) -> Json:
     params = {"name": name} | ({"with_batches": True} if with_batches else {})
     return {"subsystem": name, "config": client.call("framework_get_config", params)}
+
+
+def _save_together(client: Client, names: list[str], with_batches: bool) -> list[Json]:
+    """Each part takes a call, so a change in between could leave a namespace without its bdev."""
+    parts: list[Json] = []
+    for _ in range(SAVE_ATTEMPTS):
+        earlier, parts = parts, [_save(client, name, with_batches) for name in names]
+        if parts == earlier:
+            return parts
+    print("The configuration kept changing, so this copy may not load.", file=sys.stderr)
+    return parts
 
 
 def _subsystem_names(client: Client, selection: str | None) -> list[str]:

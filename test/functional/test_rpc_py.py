@@ -11,7 +11,8 @@ import threading
 import pytest
 
 from harness import ROOT, free_port
-from keelway import methods, reference
+from keelway import config, methods, reference
+from keelway.client import Client
 
 NQN = "nqn.2018-09.io.spdk:cnode1"
 RDMA_LISTENER = {"trtype": "rdma", "traddr": "20.0.0.1", "adrfam": "ipv4", "trsvcid": "4420"}
@@ -282,6 +283,26 @@ def test_a_saved_configuration_rebuilds_the_target(start_target, args):
     output(second, "load_config", "\ufeff// A note.\r\n" + saved)
     assert second.rpc("nvmf_get_subsystems") == subsystems
     assert output(second, "save_config") == saved
+
+
+@pytest.mark.parametrize("changes", [1, 1000])
+def test_a_change_between_two_parts_is_saved_whole(target, monkeypatch, capsys, changes):
+    target.export(nqn=NQN)
+    names = iter(f"Null{number}" for number in range(changes))
+    call = Client.call
+
+    def change_and_call(client, method, params=None):
+        if params == {"name": "nvmf"} and (name := next(names, None)):
+            target.rpc("bdev_null_create", name=name, num_blocks=8, block_size=512)
+            target.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": name})
+        return call(client, method, params)
+
+    monkeypatch.setattr(Client, "call", change_and_call)
+    with Client(target.socket_path) as client:
+        config.run(client, "save_config", config.make_parser("save_config").parse_args([]))
+    saved, remarks = capsys.readouterr()
+    assert '"name": "Null0"' in saved
+    assert ("kept changing" in remarks) == (changes > 1)
 
 
 def test_one_subsystem_is_saved_and_loaded(target, tmp_path):
