@@ -4,6 +4,7 @@ import contextlib
 import json
 import struct
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -127,6 +128,16 @@ def test_a_killed_target_comes_back_fenced(target, start_target, node, login, tm
 def test_a_registrants_stored_id_never_changes(node, login, path):
     take(login(node, 1))
     assert json.loads(path.read_text())["holder"] == "2abbb154-85a0-5f91-8125-c6f8c3814a5a"
+
+
+def test_a_file_of_version_1_opens(target, login, directory, path):
+    path.write_bytes((Path(__file__).parent / "state_v1/reservations.json").read_bytes())
+    target.rpc("scsi_set_ptpl_dir", path=str(directory))
+    node = export(target, add_ram_disk(target, uuid=DISK_UUID))
+    holder, other = login(node, 1), login(node, 2)
+    assert registrants(other) == [(KEY, 1, 1, port_name(1)), (7, 2, 0, port_name(2))]
+    assert (write_status(holder), write_status(other)) == (GOOD, CONFLICT)
+    change(other, PREEMPT, 7, KEY)
 
 
 @pytest.mark.parametrize("flags", [APTPL, 0])

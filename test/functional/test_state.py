@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from harness import BUILD, ROOT, Export, RpcError, Target, free_port, iscsi, wai
 from harness.nvmf import OTHER_HOST, add_disk, add_ram_disk, check_io
 from harness.vhost_daemon import HOUR_US
 from harness.virtio_scsi import write_cdb
+from keelway.system import read
 from state_files import call_set, calls_of
 
 pytest_plugins = ["harness.nvmf_fixtures", "state_files"]
@@ -375,6 +377,24 @@ def test_version_1_opens(state):
     assert state.kept() == ["bdev_aio_create", "nvmf_subsystem_add_ns"]
     (namespace,) = target.rpc("nvmf_get_subsystems", nqn=NQN)[0]["namespaces"]
     assert (namespace["nsid"], namespace["uuid"]) == (2, "11111111-2222-4333-8444-555555555555")
+
+
+def test_uuids_that_are_derived_at_each_start_never_change(target, tmp_path):
+    def uuid_of(name):
+        return target.rpc("bdev_get_bdevs", name=name)[0]["uuid"]
+
+    add_ram_disk(target, "Base", uuid="11111111-2222-4333-8444-555555555555")
+    target.rpc("bdev_error_create", base_name="Base")
+    latencies = {f"{a}_{b}_latency": 0 for a in ("avg", "p99") for b in ("read", "write")}
+    target.rpc("bdev_delay_create", base_bdev_name="EE_Base", name="Slow", **latencies)
+    assert uuid_of("EE_Base") == "29ccbb2c-a635-52c1-b1f6-3691c381ea05"
+    assert uuid_of("Slow") == "fd82e0da-eb23-5d3a-96c7-34a2908d5b63"
+
+    path = write(tmp_path, bytes(512)).resolve()
+    target.rpc("bdev_aio_create", name="File", filename=path, block_size=512)
+    machine = read(Path("/etc/machine-id")) or read(Path("/var/lib/dbus/machine-id"))
+    files = uuid.uuid5(uuid.UUID("6b1e0c52-93d4-4f7a-b835-2ec9710ad648"), "file")
+    assert uuid_of("File") == str(uuid.uuid5(files, f"{machine or socket.gethostname()}:{path}"))
 
 
 def test_links_and_the_lock(state, tmp_path):
