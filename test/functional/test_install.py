@@ -156,3 +156,14 @@ def test_the_rbd_plugin_loads_on_first_need(installed, start_target, tmp_path):
     limited = start_target("--rpcs-allowed", "framework_wait_init", program=daemon)
     assert rpc_py(limited.socket_path, lines[0]).returncode == 2
     assert "Loaded the plugin" not in limited.log()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="hiding headers needs root")
+@pytest.mark.skipif(not (BUILD / "plugins/rbd/rbd.so").exists(), reason="Ceph is not installed")
+def test_a_build_finds_ceph_that_is_installed_later(tmp_path):
+    """As when scripts/test.sh follows scripts/demo.sh on a new machine."""
+    without_headers = 'mount -t tmpfs tmpfs /usr/include/rados && exec "$@"'
+    setup = ["meson", "setup", tmp_path, ROOT]
+    run("unshare", "--mount", "sh", "-c", without_headers, "-", *setup)
+    run(*setup, "--reconfigure", "-Drbd=enabled")
+    assert "plugins/rbd/rbd.so" in (tmp_path / "build.ninja").read_text()

@@ -250,6 +250,23 @@ def test_iscsi_luns(target):
         assert session.read(0, 1, lun=255) == bytes(512)
 
 
+def test_iscsi_nodes(target):
+    portal = iscsi.open_portal(target)
+    disk = add_ram_disk(target)
+    first = iscsi.export(target, disk, beside=portal)
+    maps = [{"pg_tag": portal.tag, "ig_tag": portal.tag}]
+
+    def params(number):
+        name = f"{first.name}-{number}"
+        return {"name": name, "alias_name": "", "luns": [], "pg_ig_maps": maps, "queue_depth": 1}
+
+    check_count(target, "iscsi_create_target_node", params, 4095, "made 4096 already")
+    with Initiator(first).login() as session:
+        session.ready()
+    target.rpc("iscsi_delete_target_node", name=first.name)
+    target.rpc("iscsi_create_target_node", **params(4095))
+
+
 def test_iscsi_groups_and_their_lists(target):
     def group(number):
         return {"tag": 1 + number}
@@ -310,6 +327,19 @@ def test_discoveries(target):
         return {"name": f"D{number}x", "trsvcid": port} | where
 
     check_count(target, "bdev_nvme_start_discovery", params, 64, "64 discoveries are the most")
+
+
+@pytest.mark.parametrize(("option", "mib"), [("-c", 64), ("--state", 1024)])
+def test_the_size_of_a_file_to_start_from(tmp_path, option, mib):
+    path = tmp_path / "holes.json"
+    command = [BUILD / "app/nvmf_tgt", "--no-rpc-server", option, path]
+    # At the limit it is read whole, and refused only for what it holds.
+    for size, cause in ((mib * MIB, "NUL byte"), (mib * MIB + 1, f"larger than {mib} MiB")):
+        with path.open("wb") as file:
+            file.truncate(size)
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+        assert path.stat().st_size == size
 
 
 def test_the_deepest_request_and_the_longest_batch(target):
