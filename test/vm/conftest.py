@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from _pytest.runner import runtestprotocol
 
 from harness import sanitizers
 from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce, vhost
@@ -159,6 +160,24 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(items):
     """Puts the modules that use the default machine first, so that they share one boot."""
     items.sort(key=lambda item: hasattr(item.module, "machine"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Runs a test once more if the emulator killed its guest, and for no other reason."""
+    place = {"nodeid": item.nodeid, "location": item.location}
+    item.ihook.pytest_runtest_logstart(**place)
+    faults = Guest.emulator_faults
+    reports = runtestprotocol(item, log=False, nextitem=nextitem)
+    if Guest.emulator_faults > faults and any(report.failed for report in reports):
+        item.warn(pytest.PytestWarning("repeated, since the emulator killed its guest"))
+        item.stash[FAILED] = False
+        item.stash[LOGS] = {}
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+    for report in reports:
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(**place)
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

@@ -85,6 +85,9 @@ class Process:
 class Guest:
     """Sees this machine's files at their own paths. Only what it writes in `shared` gets out."""
 
+    # How many have died of a stale breakpoint after their boot. Each counts once it is closed.
+    emulator_faults = 0
+
     def __init__(self, machine=None, terminal=False):
         self.machine = machine or Machine()
         self.env = {}
@@ -95,6 +98,7 @@ class Guest:
             self.shared = Path(tempfile.mkdtemp(prefix="keelway-vm-")).resolve()
             undo.callback(shutil.rmtree, self.shared)
             self._boot_until_up(undo, terminal)
+            undo.callback(self._count_emulator_fault)
             self.close = undo.pop_all().close
 
     def __enter__(self):
@@ -102,6 +106,9 @@ class Guest:
 
     def __exit__(self, *_):
         self.close()
+
+    def _count_emulator_fault(self):
+        Guest.emulator_faults += STALE_BREAKPOINT in self.kernel_log()
 
     def _boot_until_up(self, undo, terminal):
         for tries_left in reversed(range(BOOT_TRIES)):
