@@ -104,8 +104,7 @@ static int set_geometry(struct kw_file *file, struct kw_error *err)
 			       file->filename);
 	if (measure(file->fd, file->filename, &size, err) < 0)
 		return -1;
-	/* A saved call has a UUID, and must bring back a file that has since grown by any amount.
-	 */
+	/* A saved call has a UUID, and must bring back a file that has grown by any amount. */
 	if (size < info->block_size || (size % info->block_size != 0 && uuid_is_null(info->uuid)))
 		return kw_fail(err, -EINVAL,
 			       "filename '%s' has %" PRIu64
