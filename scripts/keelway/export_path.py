@@ -14,7 +14,8 @@ from .daemon import Process
 from .system import RefusalError, System, identity
 
 # Names from the device's own identifiers, which outlast those from its model or its place.
-BEST_IDS = ("wwn-", "nvme-eui.", "dm-uuid-", "md-uuid-")
+# All of a drive's namespaces compete for nvme-MODEL_SERIAL, but each has one of these three.
+BEST_IDS = ("wwn-", "nvme-eui.", "nvme-uuid.", "nvme-nvme.", "dm-uuid-", "md-uuid-")
 # This one comes from the contents, which a host may erase, or copy to another disk.
 CONTENT_ID = "lvm-pv-uuid-"
 

@@ -368,3 +368,16 @@ def test_a_device_is_not_named_after_what_a_host_wrote_on_it(tmp_path, monkeypat
     assert export_path.lasting(system, str(device)) == str(device)
     (links / "virtio-serial1").symlink_to(device)
     assert export_path.lasting(system, str(device)) == str(links / "virtio-serial1")
+
+
+@pytest.mark.parametrize("wwid", ["eui.002538", "uuid.46c90c71", "nvme.1b36-6472-5145-00000002"])
+def test_a_namespace_is_not_named_after_its_drive(tmp_path, monkeypatch, wwid):
+    """After a reboot, udev may give the drive's name to another of its namespaces."""
+    monkeypatch.setattr(export_path, "is_device", lambda _: True)
+    system = System(tmp_path.resolve())
+    device, links = system.dev / "nvme0n2", system.dev / "disk/by-id"
+    links.mkdir(parents=True)
+    device.touch()
+    for name in ("Model_Serial", "Model_Serial_2", wwid):
+        (links / f"nvme-{name}").symlink_to(device)
+    assert export_path.lasting(system, str(device)) == str(links / f"nvme-{wwid}")
