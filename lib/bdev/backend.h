@@ -128,6 +128,8 @@ json_t *kw_bdev_offered(const char *name, struct kw_bdev_info *info);
 
 /* For a back end with state that outlives its bdevs. Each function is optional. */
 struct kw_bdev_module {
+	/* Fails if the name is free now, but kept for a bdev to come. */
+	int (*check_name)(const char *name, struct kw_error *err);
 	/* Called inside kw_bdev_register(), for any back end's bdev. Must not wait. */
 	void (*bdev_added)(struct kw_bdev *bdev);
 	/* Every bdev has been unregistered, though some may still drain. Must not wait. */

@@ -120,6 +120,10 @@ int kw_bdev_check_name(const char *name, struct kw_error *err)
 	if (find_by_text(name))
 		return kw_fail(err, -EEXIST,
 			       "name '%s' is taken; choose another, or delete that bdev", name);
+	for (const struct kw_bdev_module *module = modules; module; module = module->next) {
+		if (module->check_name && module->check_name(name, err) < 0)
+			return -1;
+	}
 	return 0;
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 from bdevs import check_refusal, describe, serving
 from config_files import as_json, call, disks, null_disk, saved, write
-from harness import nvme, wait_until
+from harness import RpcError, nvme, wait_until
 from harness.fio import Pattern, malloc, run_fio, start_fio, write_config
 from harness.fio import attach as attach_call
 from harness.nvme import Status
@@ -155,6 +155,38 @@ def test_a_stack_returns_with_its_base_until_it_is_deleted(target):
     target.rpc("bdev_delay_delete", name="Slow")
     target.rpc("bdev_error_delete", name="EE_Slow")
     assert saved(target) == empty
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("method", "params", "name", "others"),
+    [
+        ("bdev_delay_create", delay("Base", "Slow"), "Slow", ["Slow2"]),
+        ("bdev_error_create", {"base_name": "Base"}, "EE_Base", ["EE_Bas"]),
+        (
+            "bdev_split_create",
+            {"base_bdev": "Base", "split_count": 2},
+            "Basep1",
+            ["Basep2", "Basep01", "Basep1p0", "Basep"],
+        ),
+    ],
+)
+def test_a_waiting_bdev_shares_its_name_with_no_other(target, method, params, name, others):
+    """Or the two could change places at the next start, under the same export."""
+
+    def add_null(name):
+        target.rpc("bdev_null_create", name=name, num_blocks=4096, block_size=512)
+
+    add_null(name)
+    with pytest.raises(RpcError, match=f"'{name}' is taken"):
+        target.rpc(method, **params)
+    target.rpc("bdev_null_delete", name=name)
+    target.rpc(method, **params)
+    with pytest.raises(RpcError, match=f"'{name}' is reserved by {method}"):
+        add_null(name)
+    for other in [*others, "Base"]:
+        add_null(other)
+    assert name in disks(target)
 
 
 def test_a_given_uuid_returns_only_with_the_same_disk(target):

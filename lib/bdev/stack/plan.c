@@ -7,6 +7,8 @@
 #include <uuid/uuid.h>
 
 static TAILQ_HEAD(, kw_plan) plans = TAILQ_HEAD_INITIALIZER(plans);
+/* The plan whose device is being registered, and so may take what is reserved for it. */
+static const struct kw_plan *registering;
 
 static const char *base_name_of(const struct kw_plan *plan)
 {
@@ -18,6 +20,41 @@ static const struct kw_bdev *base_of(const struct kw_plan *plan)
 	struct kw_error ignored;
 
 	return kw_bdev_find(base_name_of(plan), NULL, &ignored);
+}
+
+/*
+ * Names. A plan keeps its devices' names while it waits. If another bdev took one, the two could
+ * come in the other order at the next start, and an export would get the wrong disk.
+ */
+
+static bool gives_name(const struct kw_plan *plan, const char *name)
+{
+	if (plan->kind->gives_name)
+		return plan->kind->gives_name(plan, name);
+	return strcmp(plan->name, name) == 0;
+}
+
+static int check_name_is_not_reserved(const char *name, struct kw_error *err)
+{
+	const struct kw_plan *plan;
+
+	TAILQ_FOREACH(plan, &plans, link) {
+		if (plan != registering && gives_name(plan, name))
+			return kw_fail(err, -EEXIST,
+				       "name '%s' is reserved by %s on bdev '%s'; choose another, "
+				       "or delete that",
+				       name, plan->kind->method, base_name_of(plan));
+	}
+	return 0;
+}
+
+static int check_names_are_free(const struct kw_plan *plan, struct kw_error *err)
+{
+	for (const struct kw_bdev *each = NULL; (each = kw_bdev_next(each));) {
+		if (gives_name(plan, each->info.name))
+			return kw_bdev_check_name(each->info.name, err);
+	}
+	return 0;
 }
 
 /* Devices */
@@ -44,11 +81,15 @@ int kw_plan_add_device(struct kw_plan *plan, struct kw_stacked *device, const ch
 	device->bdev.info.name = name;
 	if (uuid)
 		uuid_parse(uuid, device->bdev.info.uuid);
-	if (kw_stack_open(device, base_name_of(plan), err) == 0 &&
-	    kw_bdev_register(&device->bdev, err) == 0)
-		return 0;
-	device->bdev.ops->destroy(&device->bdev);
-	return -1;
+	registering = plan;
+
+	bool has_failed = kw_stack_open(device, base_name_of(plan), err) != 0 ||
+			  kw_bdev_register(&device->bdev, err) != 0;
+
+	registering = NULL;
+	if (has_failed)
+		device->bdev.ops->destroy(&device->bdev);
+	return has_failed ? -1 : 0;
 }
 
 void kw_plan_free_device(struct kw_bdev *bdev)
@@ -104,7 +145,10 @@ static void build_on(struct kw_bdev *base)
 
 __attribute__((constructor)) static void register_module(void)
 {
-	static struct kw_bdev_module module = {.bdev_added = build_on};
+	static struct kw_bdev_module module = {
+		.check_name = check_name_is_not_reserved,
+		.bdev_added = build_on,
+	};
 
 	kw_bdev_module_register(&module);
 }
@@ -176,7 +220,8 @@ struct kw_plan *kw_plan_create(const struct kw_plan_kind *kind, const char *name
 
 	const struct kw_bdev *base = plan->record ? base_of(plan) : NULL;
 
-	if (!plan->record || (base && build(plan, base, err) < 0)) {
+	if (!plan->record ||
+	    (base ? build(plan, base, err) : check_names_are_free(plan, err)) < 0) {
 		free_plan(plan);
 		return NULL;
 	}

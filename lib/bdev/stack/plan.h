@@ -14,6 +14,8 @@ struct kw_plan_kind {
 	const struct kw_bdev_ops *ops;
 	/* Makes the devices with kw_plan_add_device(). If it fails, they are removed. */
 	int (*build)(struct kw_plan *plan, const struct kw_bdev *base, struct kw_error *err);
+	/* Whether one of its devices gets this name. If NULL, only the plan's own name is one. */
+	bool (*gives_name)(const struct kw_plan *plan, const char *name);
 };
 
 struct kw_plan {

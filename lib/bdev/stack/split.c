@@ -137,11 +137,26 @@ static int build(struct kw_plan *plan, const struct kw_bdev *base, struct kw_err
 	return record_size(plan, size, err);
 }
 
+static bool gives_name(const struct kw_plan *plan, const char *name)
+{
+	size_t length = strlen(plan->name);
+	char number[24];
+
+	if (strncmp(name, plan->name, length) != 0 || name[length] != 'p')
+		return false;
+
+	uint64_t index = strtoull(name + length + 1, NULL, 10);
+
+	snprintf(number, sizeof(number), "%" PRIu64, index);
+	return strcmp(name + length + 1, number) == 0 && index < kw_plan_uint(plan, "split_count");
+}
+
 static const struct kw_plan_kind split_kind = {
 	.method = "bdev_split_create",
 	.base_param = "base_bdev",
 	.ops = &split_ops,
 	.build = build,
+	.gives_name = gives_name,
 };
 
 /* SPDK's clients expect one code from these methods, and the cause as text. */
