@@ -42,10 +42,16 @@ def _run(*command, **options):
 
 
 def _download(folder):
-    relations = _run("apt-cache", "depends", KERNEL_PACKAGE).decode()
+    try:
+        relations = _run("apt-cache", "depends", KERNEL_PACKAGE).decode()
+    except LabError:
+        relations = ""
     package = re.search(r"Depends: (linux-image-\S+)", relations)
     if not package:
-        raise LabError(f"apt knows no {KERNEL_PACKAGE}; run apt-get update on Debian 12")
+        raise LabError(
+            f"apt knows no {KERNEL_PACKAGE}; put bookworm-security among its sources, "
+            "and run apt-get update"
+        )
     print(f"Fetching {package[1]} into {CACHE}", file=sys.stderr)
     _run("apt-get", "download", package[1], cwd=folder)
     return next(folder.glob("*.deb"))
