@@ -36,7 +36,7 @@ def build_packages(folder):
     tree = _stage(folder / "staged")
     source = folder / "source"
     for name in ("debian", "docs", "examples"):
-        shutil.copytree(ROOT / name, source / name)
+        shutil.copytree(ROOT / name, source / name, symlinks=True)
     shutil.copy(ROOT / "README.md", source)
     env = os.environ | {
         "DEB_BUILD_OPTIONS": "nostrip noautodbgsym",
