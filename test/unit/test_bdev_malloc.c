@@ -1,4 +1,5 @@
 /* The RAM disk: its bytes, its loans, and its stripe locks between two reactors. */
+#include "bdev/malloc/uncached_copy.h"
 #include "bdev_user.h"
 
 #define BLOCK_SIZE 4096
@@ -41,6 +42,30 @@ static void random_io_leaves_the_right_bytes(void **state)
 		}
 		free(expected);
 		delete_disk(&user);
+	}
+}
+
+static void an_uncached_copy_takes_any_alignment_and_length(void **state)
+{
+	_Alignas(KW_CACHE_LINE) char actual[8 * KW_CACHE_LINE];
+	char expected[sizeof(actual)];
+	char source[sizeof(actual)];
+
+	for (size_t i = 0; i < sizeof(source); i++)
+		source[i] = (char)(1 + i % 251);
+	for (size_t start = 0; start <= KW_CACHE_LINE; start++) {
+		for (size_t first = 0; first <= (size_t)3 * KW_CACHE_LINE; first++) {
+			const struct iovec iov[] = {{source, first}, {source + first, 200}};
+			struct kw_iov_cursor cursor = {.iov = iov};
+			size_t length = first + 150;
+
+			memset(actual, 0, sizeof(actual));
+			memset(expected, 0, sizeof(expected));
+			memcpy(expected + start, source, length);
+			kw_gather_uncached(actual + start, &cursor, length);
+			assert_memory_equal(actual, expected, sizeof(actual));
+			assert_ptr_equal(kw_iov_take(&cursor, 1).iov_base, source + length);
+		}
 	}
 }
 
@@ -154,6 +179,7 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		embedded_test(random_io_leaves_the_right_bytes),
+		cmocka_unit_test(an_uncached_copy_takes_any_alignment_and_length),
 		embedded_test(closing_a_channel_cancels_only_its_own_zeroing),
 		embedded_test(two_reactors_never_see_a_torn_block_or_a_changing_loan),
 	};

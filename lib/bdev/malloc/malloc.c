@@ -1,6 +1,7 @@
 /* The RAM disk. */
 #include "bdev/malloc/store.h"
 #include "bdev/malloc/stripe_lock.h"
+#include "bdev/malloc/uncached_copy.h"
 #include "bdev/params.h"
 #include "handover/handover.h"
 
@@ -17,6 +18,8 @@
 #define ZEROING_SLICE (256 * KW_KIB)
 /* Enough to set the processor's own prefetcher going. A whole page measures no faster. */
 #define PREFETCH_SIZE KW_KIB
+/* Whole stripes are written faster past the cache. Halves measure no faster. */
+#define UNCACHED_SIZE STRIPE_SIZE
 
 struct ram_disk {
 	struct kw_bdev bdev;
@@ -67,10 +70,12 @@ static void transfer(const struct ram_disk *disk, const struct kw_io *io, uint64
 			kw_stripe_end_read(lock);
 		} else {
 			kw_stripe_begin_write(lock);
-			if (io->type == KW_IO_WRITE)
+			if (io->type != KW_IO_WRITE)
+				memset(memory, 0, length);
+			else if (length < (size_t)UNCACHED_SIZE)
 				kw_iov_gather(memory, &data, length);
 			else
-				memset(memory, 0, length);
+				kw_gather_uncached(memory, &data, length);
 			kw_stripe_end_write(lock);
 		}
 		block = stop;
