@@ -8,6 +8,9 @@
 /* Smaller calls measure slower. Writers on other reactors wait this long for borrowed blocks. */
 #define BATCH_BYTES KW_MIB
 #define BATCHES_PER_PASS 4
+/* Enough to set the processor's own prefetcher going. More measures no faster. */
+#define PREFETCH_SIZE KW_KIB
+#define SMALL_BATCH 8
 
 /* All that is sent for one slot at one time: framing, data, framing. */
 struct message {
@@ -144,6 +147,18 @@ static bool has_room(const struct batch *batch)
 	return batch->count < BATCH_MESSAGES && batch->size < (size_t)BATCH_BYTES;
 }
 
+/* The data then arrives from memory while the kernel prepares to copy it. */
+static void prefetch_small_batch(const struct batch *batch)
+{
+	for (unsigned int i = 0; i < batch->count; i++) {
+		const struct message *message = &batch->messages[i];
+		uint32_t end = KW_MIN(message->data_size, (uint32_t)PREFETCH_SIZE);
+
+		for (uint32_t offset = KW_CACHE_LINE; offset < end; offset += KW_CACHE_LINE)
+			__builtin_prefetch(message->data + offset, 0, 2);
+	}
+}
+
 static void fill_batch(const struct kw_tcp_connection *connection, struct batch *batch)
 {
 	struct kw_tcp_slot *slot = STAILQ_FIRST(&connection->outbox);
@@ -159,6 +174,8 @@ static void fill_batch(const struct kw_tcp_connection *connection, struct batch 
 		if (batch->messages[i].data)
 			__builtin_prefetch(batch->messages[i].data);
 	}
+	if (batch->count <= SMALL_BATCH)
+		prefetch_small_batch(batch);
 }
 
 static size_t size_of(const struct message *message)
