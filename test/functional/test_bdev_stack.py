@@ -107,7 +107,7 @@ def test_partitions_stay_put_on_a_base_that_grows(start_target, attach, tmp_path
 
 
 def test_claims_and_bad_input(target):
-    for name in ("Split", "Exported", "Free", "Freep1"):
+    for name in ("Split", "Exported", "Free", "Freep1", "Small"):
         target.rpc("bdev_null_create", name=name, num_blocks=8, block_size=512)
     target.rpc("bdev_split_create", base_bdev="Split", split_count=2)
     target.rpc("bdev_error_create", base_name="Splitp0")
@@ -129,9 +129,9 @@ def test_claims_and_bad_input(target):
         (*split(uuid), INVALID_PARAMS, "claimed"),
         (*split("Free"), INVALID_PARAMS, "'Freep1' is taken"),
         (*split("Free", 0), INVALID_PARAMS, "split_count"),
-        (*split("Free", 9), INVALID_PARAMS, "split_count 9"),
-        (*split("Free", split_size_mb=1), INVALID_PARAMS, "up to 4096"),
-        (*split("Free", split_size_bytes=513), INVALID_PARAMS, "multiple of 512"),
+        (*split("Small", 9), INVALID_PARAMS, "split_count 9"),
+        (*split("Small", split_size_mb=1), INVALID_PARAMS, "up to 4096"),
+        (*split("Small", split_size_bytes=513), INVALID_PARAMS, "multiple of 512"),
         ("bdev_split_delete", {"base_bdev": "Splitp1"}, INVALID_PARAMS, "has not been split"),
         ("bdev_error_inject_error", fault | {"error_type": "corrupt_data"}, -22, "corrupt_value"),
         ("bdev_error_inject_error", fault | {"error_type": "nvme_failure"}, -22, "nvme_sc"),
@@ -187,6 +187,20 @@ def test_a_waiting_bdev_shares_its_name_with_no_other(target, method, params, na
     for other in [*others, "Base"]:
         add_null(other)
     assert name in disks(target)
+
+
+def test_a_split_needs_all_of_its_names(target):
+    """Even of partitions that do not fit, since it may wait for its base at the next start."""
+    for name in ("Base", "Basep3"):
+        target.rpc("bdev_null_create", name=name, num_blocks=4096, block_size=512)
+    split = {"base_bdev": "Base", "split_count": 4, "split_size_mb": 1}
+    with pytest.raises(RpcError, match="'Basep3' is taken"):
+        target.rpc("bdev_split_create", **split)
+    for name in ("Base", "Basep3"):
+        target.rpc("bdev_null_delete", name=name)
+    target.rpc("bdev_delay_create", **delay("Absent", "Basep3"))
+    with pytest.raises(RpcError, match="'Basep3' is reserved by bdev_delay_create"):
+        target.rpc("bdev_split_create", **split)
 
 
 def test_a_given_uuid_returns_only_with_the_same_disk(target):

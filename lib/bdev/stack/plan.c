@@ -34,16 +34,20 @@ static bool gives_name(const struct kw_plan *plan, const char *name)
 	return strcmp(plan->name, name) == 0;
 }
 
+static int refuse_name(const char *name, const struct kw_plan *holder, struct kw_error *err)
+{
+	return kw_fail(err, -EEXIST,
+		       "name '%s' is reserved by %s on bdev '%s'; choose another, or delete that",
+		       name, holder->kind->method, base_name_of(holder));
+}
+
 static int check_name_is_not_reserved(const char *name, struct kw_error *err)
 {
 	const struct kw_plan *plan;
 
 	TAILQ_FOREACH(plan, &plans, link) {
 		if (plan != registering && gives_name(plan, name))
-			return kw_fail(err, -EEXIST,
-				       "name '%s' is reserved by %s on bdev '%s'; choose another, "
-				       "or delete that",
-				       name, plan->kind->method, base_name_of(plan));
+			return refuse_name(name, plan, err);
 	}
 	return 0;
 }
@@ -53,6 +57,15 @@ static int check_names_are_free(const struct kw_plan *plan, struct kw_error *err
 	for (const struct kw_bdev *each = NULL; (each = kw_bdev_next(each));) {
 		if (gives_name(plan, each->info.name))
 			return kw_bdev_check_name(each->info.name, err);
+	}
+
+	const struct kw_plan *other;
+
+	TAILQ_FOREACH(other, &plans, link) {
+		const char *name = plan->kind->gives_name ? other->name : plan->name;
+
+		if (other != plan && gives_name(plan, name) && gives_name(other, name))
+			return refuse_name(name, other, err);
 	}
 	return 0;
 }
@@ -220,8 +233,8 @@ struct kw_plan *kw_plan_create(const struct kw_plan_kind *kind, const char *name
 
 	const struct kw_bdev *base = plan->record ? base_of(plan) : NULL;
 
-	if (!plan->record ||
-	    (base ? build(plan, base, err) : check_names_are_free(plan, err)) < 0) {
+	if (!plan->record || check_names_are_free(plan, err) < 0 ||
+	    (base && build(plan, base, err) < 0)) {
 		free_plan(plan);
 		return NULL;
 	}
