@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from _pytest.runner import runtestprotocol
+from pytest_timeout import _get_item_settings
 
 from harness import sanitizers
 from lab import Guest, GuestTarget, LinuxHost, Machine, soft_roce, vhost
@@ -173,6 +174,8 @@ def pytest_runtest_protocol(item, nextitem):
         item.warn(pytest.PytestWarning("repeated, since the emulator killed its guest"))
         item.stash[FAILED] = False
         item.stash[LOGS] = {}
+        # The failure has stopped the timer.
+        item.ihook.pytest_timeout_set_timer(item=item, settings=_get_item_settings(item))
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
     for report in reports:
         item.ihook.pytest_runtest_logreport(report=report)
