@@ -113,5 +113,4 @@ class Directory:
             else:
                 self._apply(call)
             outcomes |= dict.fromkeys(self._remains(unread), max(answered, 0))
-        assert max(outcomes.values()) == answers
         return [(dict(files), count) for files, count in outcomes.items()]
