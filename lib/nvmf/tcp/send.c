@@ -154,6 +154,8 @@ static void prefetch_small_batch(const struct batch *batch)
 		const struct message *message = &batch->messages[i];
 		uint32_t end = KW_MIN(message->data_size, (uint32_t)PREFETCH_SIZE);
 
+		if (!message->data)
+			continue;
 		for (uint32_t offset = KW_CACHE_LINE; offset < end; offset += KW_CACHE_LINE)
 			__builtin_prefetch(message->data + offset, 0, 2);
 	}
